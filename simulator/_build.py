@@ -106,7 +106,7 @@ def _compile(library: Path, progress: Callable[[str], None]) -> None:
     compiler = _find_compiler()
     progress(
         f"compiling the simulated accelerator for torch {torch.__version__}; "
-        "this takes about a minute, once"
+        "this takes about half a minute, once"
     )
     for interrupted in library.parent.glob(f"{_SCRATCH_PREFIX}*"):
         shutil.rmtree(interrupted, ignore_errors=True)

@@ -8,6 +8,9 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
+
+from ._patches import locate_empty_sharded_tensors
 
 BACKEND = "simccl"
 
@@ -20,7 +23,8 @@ def register_backend() -> None:
     dist.Backend.register_backend(BACKEND, _create_backend, devices=["sim"])
 
 
-def _create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+def _create_backend(store: Store, rank: int, size: int, timeout: timedelta) -> object:
+    locate_empty_sharded_tensors()
     deadline = time.monotonic() + timeout.total_seconds()
     try:
         peers = _connect(store, rank, size, deadline)
@@ -36,7 +40,7 @@ def _create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta)
     return carrier._get_backend(torch.device("sim"))
 
 
-def _connect(store: dist.Store, rank: int, size: int, deadline: float) -> dict[int, socket.socket]:
+def _connect(store: Store, rank: int, size: int, deadline: float) -> dict[int, socket.socket]:
     """Connect to every other rank. Each rank invites the higher ones, through the store."""
     peers: dict[int, socket.socket] = {}
     with socket.create_server((_LOOPBACK, 0)) as listener, contextlib.ExitStack() as on_failure:
@@ -72,7 +76,7 @@ def _read_token(connection: socket.socket) -> bytes:
         return b""
 
 
-def _take(store: dist.Store, key: str, deadline: float) -> str:
+def _take(store: Store, key: str, deadline: float) -> str:
     """Read a key and delete it, so that a later group of the same name finds no stale port."""
     # A file store's own wait sleeps for 10 ms at a time, far longer than the rest takes.
     pause = 0.0002

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 import torch
+from torch.utils import backend_registration
 
 from . import _device_module
 from ._collectives import register_backend
+from ._patches import print_freed_tensors
 
 _MAX_DEVICES = 64  # kMaxDevices in csrc/device.h
 _UNCLAIMED = "privateuseone"
@@ -27,22 +29,10 @@ def install(library: Path, device_count: int) -> None:
         )
 
     torch.ops.load_library(str(library))
-    torch.utils.rename_privateuse1_backend("sim")
+    backend_registration.rename_privateuse1_backend("sim")
     torch.ops.fsdp_sim.install(device_count)
     torch._register_device_module("sim", _device_module)
-    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.get_device_module.cache_clear()
     register_backend()
-    _print_freed_tensors()
-
-
-def _print_freed_tensors() -> None:
-    """Make `repr` say that a tensor's storage is freed; reading the values would raise."""
-    format_values = torch._tensor_str._tensor_str
-
-    def format_unless_freed(self: torch.Tensor, indent: int) -> str:
-        if self.device.type == "sim" and self.numel() and not self.untyped_storage().nbytes():
-            return f"<freed storage>, size={tuple(self.shape)}"
-        return str(format_values(self, indent))
-
-    torch._tensor_str._tensor_str = format_unless_freed  # type: ignore[assignment]
+    print_freed_tensors()

@@ -228,7 +228,7 @@ class Backend final : public c10d::Backend {
     TORCH_CHECK(batch_, "coalescing was not started");
     const std::vector<WorkPtr> batch = *std::exchange(batch_, std::nullopt);
     const auto is_ready = [batch] {
-      return std::all_of(batch.begin(), batch.end(), [](auto& work) { return work->isCompleted(); });
+      return std::all_of(batch.begin(), batch.end(), std::mem_fn(&c10d::Work::isCompleted));
     };
     const auto finish = [batch] {
       for (const WorkPtr& work : batch) {
@@ -365,7 +365,7 @@ class Backend final : public c10d::Backend {
   Tensors split_evenly(const at::Tensor& whole, const at::Tensor& shard) const {
     check_same_dtype(contiguous(whole), contiguous(shard));
     TORCH_CHECK_VALUE(whole.numel() == shard.numel() * size_, "the full tensor must have ", size_,
-                      " times the ", shard.numel(), " elements of a shard, but has ", whole.numel());
+                      " times the ", shard.numel(), " elements of a shard, not ", whole.numel());
     return whole.as_strided({size_, shard.numel()}, {shard.numel(), 1}).unbind();
   }
 

@@ -5,6 +5,8 @@
 #include <ATen/ops/minimum.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include <cstring>
+
 #include "host_view.h"
 
 namespace sim {
@@ -61,7 +63,8 @@ at::Tensor scale_factor(const ReduceOp& op, c10::ScalarType dtype, size_t ranks)
   if (!factor->tensor_factor.defined()) {
     return at::scalar_tensor(factor->double_factor, dtype);
   }
-  return HostView().to_host(factor->tensor_factor, Access::kRead).reshape({}).to(dtype, false, true);
+  HostView view;
+  return at::scalar_tensor(view.to_host(factor->tensor_factor, Access::kRead).item(), dtype);
 }
 
 at::Tensor combine(const at::Tensor& left, const at::Tensor& right, const ReduceOp& op) {
@@ -99,9 +102,9 @@ std::vector<at::Tensor> Communicator::round(const std::string& label, int device
 
   std::vector<at::Tensor> payloads;
   for (int rank = 0; rank < size; ++rank) {
-    TORCH_CHECK_WITH(DistBackendError, messages[rank].label == numbered, "Mismatched collectives: rank ",
-                     rank_, " of the group is in ", numbered, ", but rank ", rank, " is in ",
-                     messages[rank].label);
+    TORCH_CHECK_WITH(DistBackendError, messages[rank].label == numbered,
+                     "Mismatched collectives: rank ", rank_, " of the group is in ", numbered,
+                     ", but rank ", rank, " is in ", messages[rank].label);
     for (int other = 0; other < rank && device >= 0; ++other) {
       TORCH_CHECK_WITH(DistBackendError, messages[other].device != messages[rank].device,
                        "Duplicate device: ranks ", other, " and ", rank,

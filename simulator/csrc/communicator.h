@@ -18,7 +18,8 @@ class Communicator {
   // Every collective is one round in which each rank sends each rank a message, which may be
   // empty. Both lists have one entry for each rank, undefined where no data moves. Raises if the
   // ranks' labels or sizes disagree.
-  void exchange(const std::string& label, int device, at::TensorList sends, at::TensorList receives);
+  void exchange(const std::string& label, int device, at::TensorList sends,
+                at::TensorList receives);
 
   // Like `exchange`, but reduces what arrives into `output`, if that is defined. The order is
   // always that of the ranks, so that all ranks get the same bits.

@@ -154,7 +154,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   view.sync_shapes();
   for (size_t i = first; i < stack->size(); ++i) {
-    replace_tensors((*stack)[i], [&](const at::Tensor& host) { return view.to_device(host, device); });
+    replace_tensors((*stack)[i],
+                    [&](const at::Tensor& host) { return view.to_device(host, device); });
   }
   if (plan.returns_to_host) {
     host_waits(record_event(current_stream(device)));

@@ -97,7 +97,7 @@ at::Generator draw_host_generator(const std::optional<at::Generator>& generator,
                                   c10::Device device) {
   at::Generator source = generator && generator->defined() ? *generator : default_generator(device);
   TORCH_CHECK(source.device().type() == kSim,
-              "Expected a 'sim' device type for generator but found '", source.device().type(), "'");
+              "Expected a 'sim' device type for generator but found '", source.device(), "'");
   const std::lock_guard lock(source.mutex());
   const uint64_t offset = source.get_offset();
   source.set_offset(offset + kOffsetStep);

@@ -14,7 +14,7 @@ void matrix_product(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   TORCH_CHECK_NOT_IMPLEMENTED(!c10::isIntegralType(dtype, /*includeBool=*/true), op.schema().name(),
                               " is not implemented for '", dtype, "' on sim, as on CUDA");
 
-  const bool uniform = std::all_of(arguments, arguments + parameters.size(), [&](const auto& value) {
+  const bool uniform = std::all_of(arguments, arguments + parameters.size(), [&](auto& value) {
     return !value.isTensor() || value.toTensor().scalar_type() == dtype;
   });
   if (!is_low_precision(dtype) || !uniform) {

@@ -50,8 +50,8 @@ void group_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 c10::ScalarType parameter_dtype(const Tensor& input, const MaybeTensor& weight,
                                 const MaybeTensor& bias = std::nullopt) {
   const MaybeTensor& first = present(weight) ? weight : bias;
-  const bool mixed =
-      is_low_precision(input.scalar_type()) && present(first) && first->scalar_type() == c10::kFloat;
+  const bool mixed = is_low_precision(input.scalar_type()) && present(first) &&
+                     first->scalar_type() == c10::kFloat;
   const c10::ScalarType dtype = mixed ? c10::kFloat : input.scalar_type();
   check_dtype("weight", weight, dtype);
   check_dtype("bias", bias, dtype);

@@ -141,7 +141,8 @@ void Wire::read_some(Peer& peer) {
       transfer.payload = at::detail::empty_cpu({static_cast<int64_t>(header.size)}, c10::kByte);
     }
     if (transfer.done >= sizeof(Header) && transfer.done == sizeof(Header) + header.size) {
-      peer.arrived.at(header.lane).push_back({header.label.data(), header.device, transfer.payload});
+      Message message{header.label.data(), header.device, transfer.payload};
+      peer.arrived.at(header.lane).push_back(std::move(message));
       transfer = Transfer();
     }
   }
@@ -161,7 +162,8 @@ void Wire::wait_for(int rank, Deadline deadline) {
     const short events = peer.outgoing.empty() ? POLLIN : POLLIN | POLLOUT;
     watched.push_back({peer.gone ? -1 : peer.socket, events, 0});
   }
-  ::poll(watched.data(), watched.size(), static_cast<int>(std::min<int64_t>(left.count(), INT_MAX)));
+  const int64_t milliseconds = std::min<int64_t>(left.count(), INT_MAX);
+  ::poll(watched.data(), watched.size(), static_cast<int>(milliseconds));
   for (size_t i = 0; i < peers_.size(); ++i) {
     if (watched[i].revents != 0) {
       write_some(peers_[i]);

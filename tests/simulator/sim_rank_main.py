@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
 
 from fsdp_conformance import simulator
 
@@ -34,7 +35,7 @@ def serve(library, store, rank, size, connection):
         torch.manual_seed(0)
         try:
             load(path)[name](**{key: fixtures.get(key, value) for key, value in arguments.items()})
-        except (Exception, pytest.fail.Exception):
+        except (Exception, pytest.fail.Exception, CheckpointException):
             connection.send(traceback.format_exc())
         else:
             connection.send(None)

@@ -1,0 +1,29 @@
+"""torch's FullyShardedDataParallel."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+import torch.distributed.fsdp
+
+from fsdp_conformance.adapters.torch_like import TorchLikeAdapter
+
+
+class _Torch(TorchLikeAdapter):
+    version = str(torch.__version__)
+    api = torch.distributed.fsdp
+    deviations = Path(__file__).with_name("torch_fsdp1.toml")
+
+
+class TorchAdapter(_Torch):
+    """With its default flat parameters."""
+
+    name = "torch"
+
+
+class TorchOrigParamsAdapter(_Torch):
+    """With `use_orig_params=True`."""
+
+    name = "torch-orig-params"
+    use_orig_params = True

@@ -1,0 +1,71 @@
+"""What `fsdp_conformance.harness` exports."""
+
+from fsdp_conformance.harness.adapter.base import Adapter, Sharded, ShardedModule
+from fsdp_conformance.harness.adapter.capabilities import Capability, Situation, Wording
+from fsdp_conformance.harness.adapter.derived_grads import GradsFromStep
+from fsdp_conformance.harness.adapter.recipe import (
+    AlwaysPolicy,
+    ClassPolicy,
+    OptimizerFactory,
+    Options,
+    Policy,
+    Precision,
+    Recipe,
+    SizePolicy,
+    Summon,
+    Wrapping,
+)
+from fsdp_conformance.harness.clauses import Level, clause, min_world_size, world_size
+from fsdp_conformance.harness.judge.compare import assert_close, assert_same_tensors, precondition
+from fsdp_conformance.harness.judge.optimizers import adam, adamw, momentum, sgd
+from fsdp_conformance.harness.judge.trial import Pass, Trial, default_loss
+from fsdp_conformance.harness.probes.collectives import Collective, record_collectives
+from fsdp_conformance.harness.probes.forward import ForwardProbe, Seen
+from fsdp_conformance.harness.probes.model import ModelProbe
+from fsdp_conformance.harness.probes.tensors import has_storage
+from fsdp_conformance.harness.signals import Refused
+from fsdp_conformance.harness.testcase import TestCase
+from fsdp_conformance.harness.world import World
+
+__all__ = [
+    "Adapter",
+    "AlwaysPolicy",
+    "Capability",
+    "ClassPolicy",
+    "Collective",
+    "ForwardProbe",
+    "GradsFromStep",
+    "Level",
+    "ModelProbe",
+    "OptimizerFactory",
+    "Options",
+    "Pass",
+    "Policy",
+    "Precision",
+    "Recipe",
+    "Refused",
+    "Seen",
+    "Sharded",
+    "ShardedModule",
+    "Situation",
+    "SizePolicy",
+    "Summon",
+    "TestCase",
+    "Trial",
+    "Wording",
+    "World",
+    "Wrapping",
+    "adam",
+    "adamw",
+    "assert_close",
+    "assert_same_tensors",
+    "clause",
+    "default_loss",
+    "has_storage",
+    "min_world_size",
+    "momentum",
+    "precondition",
+    "record_collectives",
+    "sgd",
+    "world_size",
+]

@@ -1,0 +1,1 @@
+"""The interface between the suite and a sharding library."""

@@ -1,0 +1,120 @@
+"""What a library may offer beyond the required part, and the situations that it must flag."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
+
+
+class _Documented(StrEnum):
+    """A name with a sentence that goes into the specification."""
+
+    meaning: str
+
+    def __new__(cls, value: str, meaning: str = "") -> Self:
+        member = str.__new__(cls, value)
+        member._value_ = value
+        member.meaning = meaning
+        return member
+
+
+class Capability(_Documented):
+    """A feature that an adapter can declare. Cases that need an undeclared one are unsupported."""
+
+    WRAP = "wrap", "Modules can be wrapped one at a time: `Adapter.wrap` and `Adapter.manage`."
+    REWRAP = "rewrap", "A module that has been trained can be wrapped again in a new root."
+    SIZE_POLICY = "size_policy", "Units can be chosen by a `SizePolicy`."
+    CLASS_POLICY = "class_policy", "Units can be chosen by a `ClassPolicy`."
+    ALWAYS_POLICY = "always_policy", "Every module can be made a unit by an `AlwaysPolicy`."
+    IGNORED_MODULES = "ignored_modules", "The modules in `ignored` are left to their owner."
+    LOCAL_PARAMETERS = (
+        "local_parameters",
+        "`Sharded.local_parameters` shows what this rank holds of a unit.",
+    )
+    FLAT_LAYOUT = (
+        "flat_layout",
+        "A unit's parameters are joined in order, padded, and cut into equal shards.",
+    )
+    KEEPS_ROOT_GATHERED = (
+        "keeps_root_gathered",
+        "The root stays gathered from its forward until its backward.",
+    )
+    STATE_DICT = "state_dict", "`Sharded.state_dict` gives the library's own full state dict."
+
+    SUMMON = "summon", "`Sharded.summon` makes the model's parameters whole for a while."
+    SUMMON_UNIT = "summon_unit", "A summon can name an inner unit."
+    SUMMON_NON_RECURSIVE = "summon_non_recursive", "A summon can leave nested units sharded."
+    SUMMON_WRITEBACK = "summon_writeback", "Edits made in a summon can be written back."
+    SUMMON_RANK0_ONLY = "summon_rank0_only", "A summon can gather on rank 0 alone."
+    SUMMON_OFFLOAD = "summon_offload", "A summon can put the whole parameters on the CPU."
+    SUMMON_NAMES = (
+        "summon_names",
+        "In a summon, `Sharded.named_parameters` and `named_buffers` use the original names.",
+    )
+
+    DEVICE_ID = "device_id", "`Wrapping.device_id` says where a module is moved to."
+    CPU_INIT = "cpu_init", "Without `device_id` a module is sharded on the CPU, to be moved later."
+    MOVES_INPUTS = "moves_inputs", "The root moves CPU inputs to its device."
+    SYNC_MODULE_STATES = "sync_module_states", "Rank 0's state can be broadcast at the start."
+    NO_DEFAULT_SYNC = "no_default_sync", "Nothing is broadcast at the start unless asked for."
+    META_INIT = "meta_init", "A model on the meta device is materialised as it is sharded."
+    CPU_OFFLOAD = "cpu_offload", "Shards and their gradients can live on the CPU."
+
+    MIXED_PRECISION = "mixed_precision", "Forward and backward can run in `Precision.param`."
+    CASTS_INPUTS = "casts_inputs", "The root casts floating-point inputs to `Precision.param`."
+    REDUCE_DTYPE = "reduce_dtype", "Gradients can be reduced in a dtype of their own."
+    BUFFER_DTYPE = "buffer_dtype", "Buffers can be cast to `Precision.buffer`."
+    BATCH_NORM_FULL_PRECISION = (
+        "batch_norm_full_precision",
+        "Under a wrap policy and mixed precision, each batch norm is a unit in full precision.",
+    )
+
+
+NEED_AN_ACCELERATOR = frozenset(
+    {
+        Capability.DEVICE_ID,
+        Capability.CPU_INIT,
+        Capability.MOVES_INPUTS,
+        Capability.SYNC_MODULE_STATES,
+        Capability.CPU_OFFLOAD,
+        Capability.SUMMON_OFFLOAD,
+    }
+)
+"""Capabilities that mean nothing when the CPU is the only device."""
+
+
+class Situation(_Documented):
+    """Something that a clause requires the library to refuse, or to warn about."""
+
+    REWRAP_WITH_OUTER_PARAMETERS = (
+        "rewrap_with_outer_parameters",
+        "Refusal: a trained module with parameters outside its inner unit is wrapped again.",
+    )
+    IGNORED_UNIT = "ignored_unit", "Refusal: a unit is named as an ignored module."
+    SUMMON_RANK0_WRITEBACK = (
+        "summon_rank0_writeback",
+        "Refusal: a summon asks for both `rank0_only` and `writeback`.",
+    )
+    SUMMON_IN_FORWARD = "summon_in_forward", "Refusal: a summon starts during forward."
+    SUMMON_IN_BACKWARD = "summon_in_backward", "Refusal: a summon starts during backward."
+    DEVICE_CONFLICT = (
+        "device_conflict",
+        "Refusal: `device_id` contradicts the device that the module is bound to.",
+    )
+    DEVICE_WITHOUT_INDEX = "device_without_index", "Warning: `device_id` has no index."
+    MODULE_ON_CPU = "module_on_cpu", "Warning: a CPU module is wrapped without `device_id`."
+
+
+@dataclass(frozen=True)
+class Wording:
+    """How a library words one `Situation`."""
+
+    kind: type[Exception] | tuple[type[Exception], ...]
+    """The exception's class, or the warning's category."""
+    pattern: str
+    """A regular expression that is searched for in the message."""
+
+    def matches(self, raised: BaseException) -> bool:
+        return isinstance(raised, self.kind) and re.search(self.pattern, str(raised)) is not None

@@ -1,0 +1,182 @@
+"""What the suite asks of a library, in library-neutral terms.
+
+Every field that a library may lack maps to a capability in `needs`, which the harness checks
+before the adapter sees the request. So no option is ever dropped silently, not even by an adapter
+that is older than the option.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from fsdp_conformance.harness.adapter.capabilities import Capability
+
+OptimizerFactory = Callable[[Iterable[Any]], torch.optim.Optimizer]
+
+
+def _asked(conditions: dict[Capability, object]) -> set[Capability]:
+    return {capability for capability, wanted in conditions.items() if wanted}
+
+
+@dataclass(frozen=True)
+class SizePolicy:
+    """From the leaves up, a module is a unit once it has `min_params` elements not yet in one."""
+
+    min_params: int
+    capability: ClassVar = Capability.SIZE_POLICY
+
+
+@dataclass(frozen=True)
+class ClassPolicy:
+    """Every instance of one of `classes` is a unit."""
+
+    classes: tuple[type[nn.Module], ...]
+    capability: ClassVar = Capability.CLASS_POLICY
+
+
+@dataclass(frozen=True)
+class AlwaysPolicy:
+    """Every module is a unit."""
+
+    capability: ClassVar = Capability.ALWAYS_POLICY
+
+
+Policy = SizePolicy | ClassPolicy | AlwaysPolicy
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Mixed precision. Shards and optimizer state keep the model's own dtype."""
+
+    param: torch.dtype | None = None
+    """The dtype of gathered parameters in forward and backward. None leaves them as they are."""
+    reduce: torch.dtype | None = None
+    """The dtype in which gradients are reduced. None means the dtype they were computed in."""
+    buffer: torch.dtype | None = None
+    """The dtype of floating-point buffers. None leaves them as they are."""
+
+    def needs(self) -> set[Capability]:
+        return _asked(
+            {
+                Capability.MIXED_PRECISION: self.param,
+                Capability.REDUCE_DTYPE: self.reduce not in (None, self.param),
+                Capability.BUFFER_DTYPE: self.buffer,
+            }
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How to shard. The defaults are full sharding, which every library must offer."""
+
+    precision: Precision | None = None
+    cpu_offload: bool = False
+    """Keep shards, their gradients and the optimizer's step on the CPU."""
+    sync_module_states: bool = False
+    """Start every rank from the parameters and buffers of the group's first rank."""
+    meta_init: bool = False
+    """The model may come on the meta device; each module's `reset_parameters` initialises it."""
+
+    def needs(self) -> set[Capability]:
+        return (self.precision.needs() if self.precision else set()) | _asked(
+            {
+                Capability.CPU_OFFLOAD: self.cpu_offload,
+                Capability.SYNC_MODULE_STATES: self.sync_module_states,
+                Capability.META_INIT: self.meta_init,
+            }
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """Everything that `Adapter.shard` needs to set up training."""
+
+    model: Callable[[], nn.Module]
+    """Builds the plain model, usually on the CPU. The adapter calls it once."""
+    units: tuple[str, ...] | Policy = ()
+    """Paths of the modules to shard separately, or a policy. The root is a unit as well."""
+    optimizer: OptimizerFactory
+    """Builds the optimizer from parameters; see `build_optimizer`."""
+    device: torch.device
+    """Where this rank computes."""
+    group: ProcessGroup
+    """The ranks that train the model together."""
+    options: Options = Options()
+    ignored: tuple[str, ...] = ()
+    """Paths of modules whose parameters stay whole and whose gradients stay local."""
+
+    def needs(self) -> set[Capability]:
+        policy = set() if isinstance(self.units, tuple) else {self.units.capability}
+        return self.options.needs() | policy | _asked({Capability.IGNORED_MODULES: self.ignored})
+
+    def unit_paths(self) -> list[str]:
+        """The listed units, each before any unit that contains it, without the root."""
+        if not isinstance(self.units, tuple):
+            raise TypeError(f"the units are chosen by {self.units}, not listed")
+        return sorted(self.units, key=lambda path: -path.count("."))
+
+    def ignores(self, name: str) -> bool:
+        """Whether a tensor or module is left alone. A unit inside an ignored module is not."""
+        listed = self.units if isinstance(self.units, tuple) else ()
+        around = [path for path in (*self.ignored, *listed) if f"{name}.".startswith(f"{path}.")]
+        return max(around, key=len, default=None) in self.ignored
+
+    def build_optimizer(self, named: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
+        """The optimizer over the library's parameters, given under their original names."""
+        return self.optimizer([parameter for _, parameter in named])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wrapping:
+    """The arguments of one `Adapter.wrap`."""
+
+    device: torch.device
+    """Where this rank computes. It is no request to move the module: `device_id` is."""
+    group: ProcessGroup
+    options: Options = Options()
+    ignored: tuple[nn.Module, ...] = ()
+    device_id: int | torch.device | None = None
+    """Handed to the library as it is. With None the module stays where it is."""
+
+    def needs(self) -> set[Capability]:
+        return self.options.needs() | _asked(
+            {
+                Capability.WRAP: True,
+                Capability.IGNORED_MODULES: self.ignored,
+                Capability.DEVICE_ID: self.device_id is not None,
+            }
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summon:
+    """The arguments of one `Sharded.summon`."""
+
+    unit: str = ""
+    """The path of the unit to make whole; the root's is empty."""
+    recurse: bool = True
+    """Make the units nested in it whole too."""
+    writeback: bool = False
+    """Keep edits on exit, instead of discarding them."""
+    rank0_only: bool = False
+    """Gather on the group's first rank alone."""
+    offload_to_cpu: bool = False
+    """Put the whole parameters on the CPU."""
+
+    def needs(self) -> set[Capability]:
+        return _asked(
+            {
+                Capability.SUMMON: True,
+                Capability.SUMMON_UNIT: self.unit,
+                Capability.SUMMON_NON_RECURSIVE: not self.recurse,
+                Capability.SUMMON_WRITEBACK: self.writeback,
+                Capability.SUMMON_RANK0_ONLY: self.rank0_only,
+                Capability.SUMMON_OFFLOAD: self.offload_to_cpu,
+            }
+        )

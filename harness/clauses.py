@@ -1,0 +1,95 @@
+"""Clauses, and the marks that put them and their world sizes on a test."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TypeVar, cast
+
+import pytest
+
+from fsdp_conformance.harness.adapter.capabilities import Capability
+
+SPEC_VERSION = "0.1"
+SUITES = "fsdp_conformance.suites"
+AREAS = (
+    *("wrap", "rewrap", "ignored", "summon", "device", "sync", "precision", "train"),
+    *("accumulate", "clip", "state", "init", "hybrid", "memory", "comm", "stream", "generated"),
+)
+
+Test = TypeVar("Test", bound=Callable[..., object])
+
+
+class Level(StrEnum):
+    """How much a clause weighs in the verdict."""
+
+    CORE = "core"
+    """Every implementation must pass; it cannot be declared unsupported."""
+    OPTIONAL = "optional"
+    """Must pass where the capabilities are declared."""
+    RECOMMENDED = "recommended"
+    """Reported, and never part of the verdict."""
+
+
+@dataclass(frozen=True)
+class Clause:
+    """One requirement of the specification."""
+
+    id: str
+    level: Level
+    text: str
+    """The normative sentences: the first paragraph of the test's docstring."""
+    note: str
+    """The rest of the docstring: why the check is as strict or as lenient as it is."""
+    needs: tuple[Capability, ...]
+
+
+def clause(id: str, level: Level, *, needs: Iterable[Capability] = ()) -> Callable[[Test], Test]:
+    """Make a test the check of clause `id`, whose text is the test's docstring."""
+    needed = tuple(needs)
+    if not re.fullmatch(r"[a-z][a-z0-9_]*\.[a-z0-9_]+", id):
+        raise ValueError(f"a clause id looks like 'area.some_name', not {id!r}")
+    if level == Level.CORE and needed:
+        raise ValueError(f"{id} is core, so it cannot depend on a capability")
+
+    def decorate(test: Test) -> Test:
+        text, _, note = (inspect.getdoc(test) or "").partition("\n\n")
+        if not text:
+            raise ValueError(f"{id} needs a docstring: it is the clause's text")
+        made = Clause(id, Level(level), " ".join(text.split()), " ".join(note.split()), needed)
+        return cast(Test, pytest.mark.fsdp_clause(made)(test))
+
+    return decorate
+
+
+def world_size(*sizes: int) -> pytest.MarkDecorator:
+    """Run a test at exactly these world sizes, whatever `--fsdp-world-size` says."""
+    return pytest.mark.fsdp_world_size(*sizes)
+
+
+def min_world_size(size: int) -> pytest.MarkDecorator:
+    """Run a test at the requested world sizes from `size` up, or at `size` if there is none."""
+    return pytest.mark.fsdp_world_size(min=size)
+
+
+def catalogue() -> list[Clause]:
+    """Every clause of the specification, by area and then in the order written."""
+    found = []
+    for module in pkgutil.iter_modules(importlib.import_module(SUITES).__path__):
+        if module.name.startswith("test_"):
+            for test in vars(importlib.import_module(f"{SUITES}.{module.name}")).values():
+                if inspect.isfunction(test):
+                    marks = getattr(test, "pytestmark", ())
+                    found += [mark.args[0] for mark in marks if mark.name == "fsdp_clause"]
+    return sorted(found, key=lambda each: area_order(each.id))
+
+
+def area_order(clause_id: str) -> int:
+    """A sort key that puts areas in the specification's order, and vendors' own areas last."""
+    area = clause_id.partition(".")[0]
+    return AREAS.index(area) if area in AREAS else len(AREAS)

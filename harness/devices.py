@@ -1,0 +1,148 @@
+"""Every call into torch that differs by device.
+
+The CUDA branches follow torch's source and documentation, and are untested on a GPU.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fsdp_conformance import simulator
+from fsdp_conformance.harness.signals import NotRun
+from fsdp_conformance.harness.target import SIM, SIM_DEVICES, Machine, Target, TargetError
+
+_NEVER = timedelta(days=1)
+"""The harness keeps the deadline, so that no backend's timeout hides the real cause."""
+
+
+def survey() -> Machine:
+    """Ask torch about the hardware. This spoils the process for forking."""
+    common: dict[str, Any] = {
+        "backends": [name for name in dist.Backend.backend_list if _has_backend(name)],
+        "vendor_backend": vendor_backend(),
+    }
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return Machine(**common)
+    kind = accelerator.type
+    indices = range(torch.accelerator.device_count())
+    names, model = [f"{kind}-{index}" for index in indices], kind
+    if kind == "cuda":
+        cards = [torch.cuda.get_device_properties(index) for index in indices]
+        names, model = [f"cuda-{card.uuid}" for card in cards], cards[0].name
+    return Machine(kind, names, model, dist.Backend.default_device_backend_map.get(kind), **common)
+
+
+def vendor_backend() -> str | None:
+    name = torch._C._get_privateuse1_backend_name()
+    return None if name == "privateuseone" else name
+
+
+def _has_backend(name: str) -> bool:
+    return name not in ("undefined", "fake") and dist.is_backend_available(name)
+
+
+def build_simulator(progress: Callable[[str], None]) -> str:
+    try:
+        return str(simulator.build(progress))
+    except simulator.BuildError as error:
+        raise TargetError(str(error)) from error
+
+
+def driver_is_open() -> bool:
+    """Whether this process has started the GPU's driver, which a forked child cannot use."""
+    for entry in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            # NVML, which is safe, opens the other nvidia nodes; only CUDA opens this one.
+            if os.readlink(entry).startswith(("/dev/nvidia-uvm", "/dev/kfd")):
+                return True
+    return False
+
+
+def in_bad_fork(target: Target) -> bool:
+    """Whether torch would refuse the device in this forked process."""
+    return bool(getattr(getattr(torch, target.device, None), "_is_in_bad_fork", bool)())
+
+
+def join(target: Target, index: int, rank: int, size: int, store: str) -> torch.device:
+    """Bind this process to its device, and join the default process group."""
+    backend, device = target.backend, torch.device("cpu")
+    if target.device == SIM:
+        simulator.install(Path(target.library), len(target.devices) or max(size, SIM_DEVICES))
+        backend = simulator.BACKEND
+    if target.device != "cpu":
+        device = torch.device(target.device, index)
+        torch.accelerator.set_device_index(index)
+    dist.init_process_group(
+        backend,
+        store=dist.FileStore(store, size),
+        rank=rank,
+        world_size=size,
+        timeout=_NEVER,
+        # This makes NCCL connect now, so that its errors are start-up errors.
+        device_id=device if backend == "nccl" else None,
+    )
+    return device
+
+
+def side_group() -> dist.ProcessGroup:
+    """A group for the harness's CPU tensors, which NCCL would refuse."""
+    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=_NEVER)
+    return group
+
+
+def seed(device: torch.device, value: int) -> None:
+    """Seed the CPU and this rank's device; `torch.manual_seed` visits every kind of device."""
+    torch.default_generator.manual_seed(value)
+    if device.type != "cpu":
+        torch.get_device_module(device.type).manual_seed_all(value)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def current_stream(device: torch.device) -> torch.Stream | None:
+    return None if device.type == "cpu" else torch.accelerator.current_stream(device)
+
+
+def restore(device: torch.device, stream: torch.Stream | None) -> None:
+    """Go back to this rank's device and first stream, with TF32 off."""
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    if stream is not None:
+        torch.accelerator.set_device_index(device)
+        torch.accelerator.set_stream(stream)
+
+
+def release_memory(device: torch.device) -> int:
+    """Drop the device's caches and its peak, and return the bytes that are still allocated."""
+    if device.type == "cpu":
+        return 0
+    if device.type == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()
+    torch.accelerator.empty_cache()
+    torch.accelerator.reset_peak_memory_stats(device)
+    return torch.accelerator.memory_allocated(device)
+
+
+def other_device(device: torch.device) -> torch.device:
+    count = torch.accelerator.device_count()
+    if count < 2:
+        raise NotRun(f"the case needs two {device.type} devices, and this machine shows one")
+    return torch.device(device.type, (device.index + 1) % count)
+
+
+def keep_busy(device: torch.device) -> None:
+    """Delay the current stream. On `sim` and the CPU work ends before its call returns."""
+    if device.type == "cuda":
+        torch.cuda._sleep(50_000_000)

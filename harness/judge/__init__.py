@@ -1,0 +1,1 @@
+"""The right answer, the tolerance around it, and the comparison."""

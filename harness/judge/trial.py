@@ -1,0 +1,248 @@
+"""Drive a library and the reference side by side, and compare them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fsdp_conformance.harness.adapter.base import Sharded
+from fsdp_conformance.harness.adapter.derived_grads import GradsFromStep
+from fsdp_conformance.harness.adapter.recipe import Precision, Recipe
+from fsdp_conformance.harness.judge.compare import assert_same_tensors, difference, precondition
+from fsdp_conformance.harness.judge.reference import Replica
+from fsdp_conformance.harness.judge.structures import map_tensors, named_tensors
+from fsdp_conformance.harness.judge.tolerance import SINGLE, magnitude, tolerances
+from fsdp_conformance.harness.probes.model import ModelProbe
+from fsdp_conformance.harness.signals import Refused
+
+if TYPE_CHECKING:
+    from fsdp_conformance.harness.world import World
+
+
+def default_loss(output: Any) -> Tensor:
+    """A squared error against a fixed wave, so that each element has a gradient of its own."""
+    terms = []
+    for value in named_tensors(output, "").values():
+        if value.is_floating_point():
+            value = value.to(torch.promote_types(value.dtype, torch.float32)).flatten()
+            target = torch.arange(len(value), dtype=torch.float32).cos().to(value)
+            terms.append((value - target).square().mean())
+    return sum(terms[1:], terms[0])
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward. Each field has the library's, the reference's and the twin's, in that order."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Any]
+
+
+class Trial:
+    """A sharded model beside its float64 reference. Every method is collective."""
+
+    def __init__(
+        self,
+        world: World,
+        recipe: Recipe,
+        sharded: Sharded,
+        probe: ModelProbe,
+        local: Sequence[str] = (),
+        exact: bool = False,
+    ) -> None:
+        """Judge `sharded` against `recipe.model()`, whose `local` paths stay per rank."""
+        self.sharded = sharded
+        self.probe = probe
+        """Looks into the model that the library was given."""
+        self.model = probe.modules[""]
+        self.feed: Callable[[Tensor], Tensor] = lambda tensor: tensor
+        """Changes each input on its way to the library, once it has its device and dtype."""
+        self._exact = exact
+        self.recipe = recipe
+        self._world = world
+        self._members = dist.get_process_group_ranks(recipe.group)
+        self.reference = Replica(recipe, self._total, local, float64=True)
+        self.twin = Replica(recipe, self._total, local, float64=False)
+        self._replicas = (self.reference, self.twin)
+        self._precision = precision = recipe.options.precision or Precision()
+        dtypes = (precision.param, precision.reduce, precision.buffer, torch.float32)
+        self._eps = max(torch.finfo(dtype).eps for dtype in dtypes if dtype)
+        self._start = {name: value.clone() for name, value in self.reference.state().items()}
+        self._grad_scales = dict.fromkeys(self.reference.masters, 0.0)
+        self._batches = 0
+        self._steps = 0
+
+    def _total(self, value: Tensor) -> Tensor:
+        return self._world.stack(value)[self._members].sum(0).to(value.device)
+
+    def batch(self) -> tuple[Any, ...]:
+        """This rank's next batch, from the model's own `batch(generator)`."""
+        self._batches += 1
+        model: Any = self.reference.model
+        return tuple(model.batch(self._world.generator(self._batches)))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Pass:
+        """Call the models, on the next batch unless given CPU inputs, and compare the outputs."""
+        __tracebackhide__ = True
+        self._forbid_early_step()
+        given = map_tensors((args or (() if kwargs else self.batch()), kwargs), self._lower)
+        inputs = [replica.place(given) for replica in (self.twin, *self._replicas)]
+        fed = [map_tensors(inputs[0], self.feed), *inputs[1:]]
+        calls = (self.sharded.forward, self.reference.model, self.twin.model)
+        outputs = [call(*a, **k) for call, (a, k) in zip(calls, fed, strict=True)]
+        self.check(outputs, "output")
+        return Pass(inputs, outputs)
+
+    def _lower(self, tensor: Tensor) -> Tensor:
+        return (
+            tensor.to(self._precision.param or tensor.dtype)
+            if tensor.is_floating_point()
+            else tensor
+        )
+
+    def backward(self, *passes: Pass, loss: Callable[[Any], Tensor] = default_loss) -> None:
+        """Run one backward over the summed losses of `passes`, and compare input gradients."""
+        __tracebackhide__ = True
+        self._forbid_early_step()
+        losses = [
+            torch.stack([loss(each.outputs[side]) for each in passes]).sum() for side in range(3)
+        ]
+        self.sharded.backward(losses[0])
+        losses[1].backward()
+        losses[2].backward()
+        for name, weight in self.reference.model.named_parameters():
+            if weight.grad is not None:
+                self._grad_scales[name] += magnitude(weight.grad)
+        local = torch.stack([replica.local_grads() for replica in self._replicas])
+        for replica, total in zip(self._replicas, self._total(local), strict=True):
+            replica.accumulate(total / len(self._members))
+        for each in passes:
+            grads = [map_tensors(inputs, lambda tensor: tensor.grad) for inputs in each.inputs]
+            self.check(grads, "input gradient")
+
+    def step(self) -> None:
+        self.sharded.step()
+        for replica in self._replicas:
+            replica.step()
+        self._steps += 1
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._forbid_early_step()
+        self.sharded.zero_grad(set_to_none)
+        for replica in self._replicas:
+            replica.zero_grad(set_to_none)
+        self._grad_scales = dict.fromkeys(self._grad_scales, 0.0)
+
+    def set_mode(self, training: bool) -> None:
+        self.sharded.train(training)
+        for replica in self._replicas:
+            replica.model.train(training)
+
+    def train(self, steps: int = 3) -> None:
+        """Take whole steps, comparing outputs and gradients in each, and the state at the end.
+
+        The state is not read in between: reading it could refresh a library's stale copy.
+        """
+        __tracebackhide__ = True
+        for _ in range(steps):
+            self.backward(self.forward())
+            self.finish_step()
+        self.check_state()
+
+    def finish_step(self) -> None:
+        """After a backward: compare the gradients, step, and forget them."""
+        __tracebackhide__ = True
+        self.check_grads()
+        self.step()
+        self.zero_grad()
+
+    def adopt(self, sharded: Sharded) -> None:
+        """Go on with another library object over the same weights, and with a new optimizer."""
+        self.sharded = sharded
+        for replica in self._replicas:
+            replica.reset_optimizer()
+
+    def expect(self, values: Mapping[str, Tensor]) -> None:
+        """Overwrite parts of the expected state, to mirror an edit made through the library."""
+        for replica in self._replicas:
+            replica.load(values)
+        state = self.reference.state()
+        self._start.update({name: state[name].clone() for name in values})
+
+    def check(self, values: Sequence[Any], what: str) -> None:
+        """Compare the tensors in the library's, the reference's and the twin's `values`."""
+        __tracebackhide__ = True
+        actual, reference, twin = (named_tensors(value, what) for value in values)
+        scales = {name: magnitude(value.double()) for name, value in reference.items()}
+        self._compare(actual, reference, self._allowed(reference, twin, scales), what)
+
+    def check_grads(self) -> None:
+        """Compare the gradients. A missing gradient and one of zeros count as the same."""
+        __tracebackhide__ = True
+        derived = self.sharded if isinstance(self.sharded, GradsFromStep) else None
+        if derived and derived.rate is None:
+            return
+        reference, state = self.reference.grads(), self.reference.state()
+        scales = {
+            name: max(self._grad_scales[name], magnitude(grad)) for name, grad in reference.items()
+        }
+        # A gradient that cancels to nothing still carries the rounding of its larger terms.
+        floor = 0.01 * max(scales.values(), default=0.0)
+        scales = {name: scale and max(scale, floor) for name, scale in scales.items()}
+        allowed = self._allowed(reference, self.twin.grads(), scales)
+        if derived and derived.rate:
+            for name in allowed:
+                allowed[name] += 2 * SINGLE * magnitude(state[name]) / derived.rate
+        actual = {name: torch.zeros(grad.shape) for name, grad in reference.items()}
+        for name, grad in self.sharded.full_grads().items():
+            if name in reference or name not in state:
+                actual[name] = grad
+        self._compare(actual, reference, allowed, "gradients")
+
+    def check_state(self, actual: Mapping[str, Tensor] | None = None) -> Mapping[str, Tensor]:
+        """Compare and return weights and buffers: the library's `full_state`, or `actual`."""
+        __tracebackhide__ = True
+        reference, twin = self.reference.state(), self.twin.state()
+        start = self._start
+        moved = {
+            name: magnitude(value.double() - start[name].double())
+            for name, value in reference.items()
+        }
+        actual = self.sharded.full_state() if actual is None else actual
+        self._compare(actual, reference, self._allowed(reference, twin, moved), "state")
+        for name, master in self.twin.masters.items():
+            if actual[name].dtype != master.dtype:
+                raise AssertionError(f"state: {name} is {actual[name].dtype}, not {master.dtype}")
+        return actual
+
+    def _allowed(
+        self,
+        reference: Mapping[str, Tensor],
+        twin: Mapping[str, Tensor],
+        scales: Mapping[str, float],
+    ) -> dict[str, float]:
+        if not self._exact:
+            return tolerances(reference, twin, scales, self._eps)
+        for name, value in reference.items():
+            precondition(not difference(twin[name], value), f"{name} is computed without rounding")
+        return dict.fromkeys(reference, 0.0)
+
+    def _compare(
+        self,
+        actual: Mapping[str, Any],
+        reference: Mapping[str, Tensor],
+        allowed: Mapping[str, float],
+        what: str,
+    ) -> None:
+        __tracebackhide__ = True
+        when = f"after {self._steps} step{'' if self._steps == 1 else 's'}"
+        assert_same_tensors(actual, reference, f"wrong {what} {when}", allowed)
+
+    def _forbid_early_step(self) -> None:
+        if isinstance(self.sharded, GradsFromStep) and self.sharded.stepped_early:
+            raise Refused("gradients are derived from a step, so they can be read only before one")

@@ -1,0 +1,221 @@
+"""What pytest, the template and the ranks say to each other: typed JSON over a socket pair."""
+
+from __future__ import annotations
+
+import json
+import socket
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fsdp_conformance.harness.target import Machine, Target
+
+# pytest to the template
+
+
+@dataclass(frozen=True)
+class Start:
+    """The first message: what to load, and how pytest was called."""
+
+    impl: str
+    device: str
+    backend: str | None
+    sim_devices: int | None
+    seed: int
+    debug_rank: int | None
+    args: list[str]
+    sys_path: list[str]
+    scratch: str
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Import these test files. The answer is `Ready`."""
+
+    files: list[str]
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Start a rank. It comes with the descriptors of `RankFiles`. The answer is `Forked`."""
+
+    rank: int
+    size: int
+    device_index: int
+    store: str
+
+
+@dataclass(frozen=True)
+class Signal:
+    """Signal a rank, unless it has ended."""
+
+    pid: int
+    number: int
+
+
+# The template to pytest
+
+
+@dataclass(frozen=True)
+class Progress:
+    text: str
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """What an adapter says about itself."""
+
+    name: str
+    lineage: list[str]
+    """That name, and those of the adapters that it derives from."""
+    version: str
+    capabilities: list[str]
+    shims: list[str]
+    deviations: str | None
+
+
+@dataclass(frozen=True)
+class Hello:
+    target: Target
+    implementation: Implementation
+    torch: str
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """The options cannot work."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Forked:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    pid: int
+    code: int
+    """The exit code, or minus the signal."""
+
+
+# pytest to a rank
+
+
+@dataclass(frozen=True)
+class Run:
+    """Run a test. The answer is `Done`, after `Ended` if it did not pass."""
+
+    key: str
+    tmp_path: str | None
+
+
+@dataclass(frozen=True)
+class Settle:
+    """The collective logs agree, so it is safe to wait for the device. The answer is `Ready`."""
+
+
+@dataclass(frozen=True)
+class Terminal:
+    """The answer to `WantsTerminal`. If granted, it comes with standard input and output."""
+
+    granted: bool
+    problem: str = ""
+
+
+# A rank to pytest
+
+
+@dataclass(frozen=True)
+class Ready:
+    caveat: str = ""
+    """From a rank: why it cannot be used again. From the template: why it could not stay warm."""
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The test did not pass on this rank. Sent at once, since its teardown may hang."""
+
+    status: str
+    summary: str
+    traceback: str = ""
+    when: float = 0.0
+    refused: bool = False
+    """The adapter refused this combination of options."""
+    expected: bool = False
+    """The test called `pytest.xfail`, or raised what its `xfail(raises=...)` names."""
+
+
+@dataclass(frozen=True)
+class Done:
+    warnings: list[tuple[str, str, int]] = field(default_factory=list)
+    """Text, file and line."""
+    snapshots: list[tuple[str, int, str, bool]] = field(default_factory=list)
+    """File, line and value of each expecttest snapshot under acceptance, and if it changed."""
+    log: str = ""
+
+
+@dataclass(frozen=True)
+class WantsTerminal:
+    """The rank has reached a breakpoint."""
+
+
+Message = (
+    Start | Collect | Fork | Signal | Progress | Hello | Rejected | Forked | Exited
+    | Run | Settle | Terminal | Ready | Ended | Done | WantsTerminal
+)  # fmt: skip
+_TYPES = {cls.__name__: cls for cls in (*Message.__args__, Implementation, Target, Machine)}
+
+
+def encode(value: object) -> str:
+    return json.dumps(value, default=lambda each: {"type": type(each).__name__, **vars(each)})
+
+
+def decode(text: str | bytes) -> Any:
+    return json.loads(text, object_hook=lambda fields: _TYPES[fields.pop("type")](**fields))
+
+
+class Channel:
+    """One end of a socket pair, carrying a message on each line, and file descriptors."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self.inbox: deque[Message] = deque()
+        self._descriptors: list[int] = []
+        self._partial = b""
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        data = encode(message).encode() + b"\n"
+        if descriptors:
+            data = data[socket.send_fds(self.socket, [data], descriptors) :]
+        if data:
+            self.socket.sendall(data)
+
+    def fill(self) -> bool:
+        """Read once into `inbox`. False means that the other end is gone."""
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 16, 64)
+        except ConnectionError:
+            return False
+        self._descriptors += descriptors
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        self.inbox.extend(decode(line) for line in lines)
+        return bool(data)
+
+    def receive(self) -> Message:
+        while not self.inbox:
+            if not self.fill():
+                raise EOFError
+        return self.inbox.popleft()
+
+    def take_descriptors(self, count: int) -> list[int]:
+        taken, self._descriptors = self._descriptors[:count], self._descriptors[count:]
+        return taken
+
+    def close(self) -> None:
+        self.socket.close()

@@ -1,0 +1,79 @@
+"""The pytest plugin. Until an implementation is chosen it starts nothing and imports no torch."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import pytest
+
+from fsdp_conformance.harness.plugin import suite_files
+from fsdp_conformance.harness.plugin.collection import Collection
+from fsdp_conformance.harness.plugin.options import add_options, read_settings
+
+if TYPE_CHECKING:
+    from fsdp_conformance.harness.plugin.stage import Stage
+
+_STAGE: pytest.StashKey[Stage] = pytest.StashKey()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add_options(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "fsdp_clause(clause): set by @clause")
+    config.addinivalue_line("markers", "fsdp_world_size(*sizes, min=1): the test's world sizes")
+    if config.pluginmanager.has_plugin("fsdp-worker") or config.getoption("help"):
+        return
+    settings = read_settings(config)
+    collection = Collection(settings)
+    config.pluginmanager.register(collection, "fsdp-collection")
+    if settings.impl:
+        from fsdp_conformance.harness.plugin.recorder import Recorder
+        from fsdp_conformance.harness.plugin.runner import Runner
+
+        config.pluginmanager.register(Runner(config, _stage(config), collection), "fsdp-runner")
+        if not hasattr(config, "workerinput"):
+            recorder = Recorder(config, _stage(config), collection)
+            config.pluginmanager.register(recorder, "fsdp-recorder")
+
+
+def _stage(config: pytest.Config) -> Stage:
+    from fsdp_conformance.harness.plugin.stage import Stage
+
+    if _STAGE not in config.stash:
+        config.stash[_STAGE] = Stage(config, read_settings(config))
+    return config.stash[_STAGE]
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
+    """`-n auto` counts pools, not cores."""
+    settings = read_settings(config)
+    if not settings.impl or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
+        return None
+    cores = len(os.sched_getaffinity(0))
+    return _stage(config).hello.target.pools(max(settings.world_sizes), cores)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    return pytest.Dir.from_parent(parent, path=path) if suite_files.is_home(path) else None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makemodule(
+    module_path: Path, parent: pytest.Collector
+) -> pytest.Module | None:
+    if suite_files.is_home(module_path.parent):
+        return suite_files.SuiteModule.from_parent(parent, path=module_path)
+    return None
+
+
+@pytest.fixture
+def fsdp_world() -> NoReturn:
+    """Run the test on every rank. Has `rank`, `size`, `device`, `group` and `adapter`."""
+    # The ranks have a fixture of their own under this name.
+    pytest.fail("take fsdp_world as an argument, so that the test is sent to the ranks", False)

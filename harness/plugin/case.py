@@ -1,0 +1,56 @@
+"""A case: the item that stands in pytest's process for one test at one world size."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from fsdp_conformance.harness.clauses import Clause
+
+_BORROWED = ("obj", "function", "cls", "module", "callspec", "fixturenames", "originalname")
+
+
+class CaseFailed(Exception):
+    """Carries the text of a failure that happened on the ranks."""
+
+
+class Case(pytest.Item):
+    """It has the test's marks and keywords, but sets up no fixture: those run on the ranks."""
+
+    def __init__(self, *, test: pytest.Function, size: int, **kwargs: Any) -> None:
+        base, _, parameters = test.name.partition("[")
+        suffix = f"[{parameters[:-1]}-w{size}]" if parameters else f"[w{size}]"
+        super().__init__(name=base + suffix, **kwargs)
+        self.test = test
+        self.size = size
+        self.own_markers.extend(test.own_markers)
+        self.keywords.update({mark.name: mark for mark in test.own_markers})
+        mark = test.get_closest_marker("fsdp_clause")
+        self.clause: Clause | None = mark.args[0] if mark else None
+        self.case_id = self.clause.id + suffix if self.clause else self.nodeid
+        """The same wherever the suite is installed."""
+        if self.clause:
+            self.extra_keyword_matches.add(self.case_id)
+        self.run: Callable[[Case], None] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        # Other plugins and conftest hooks expect what a test function has.
+        if name in _BORROWED:
+            return getattr(self.test, name)
+        raise AttributeError(name)
+
+    def runtest(self) -> None:
+        assert self.run
+        self.run(self)
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, CaseFailed):
+            return str(excinfo.value)
+        return super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[os.PathLike[str] | str, int | None, str]:
+        path, line, title = self.test.reportinfo()
+        return path, line, title.removesuffix(self.test.name) + self.name

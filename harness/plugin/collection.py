@@ -1,0 +1,137 @@
+"""Turn the tests that take `fsdp_world` into cases, and choose which of them run."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Generator, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import pytest
+
+from fsdp_conformance.harness.clauses import catalogue
+from fsdp_conformance.harness.plugin.case import Case
+from fsdp_conformance.harness.plugin.options import MOST_RANKS, Settings
+from fsdp_conformance.harness.report.model import Selection
+
+USAGE_ERROR = "fsdp_usage_error"
+SELECTION = "fsdp_selection"
+"""Keys of what an xdist worker hands to the controller."""
+
+
+class Collection:
+    """The plugin that does so."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._cases: dict[str, Case] = {}
+        self._problems: list[str] = []
+        self.chosen: list[Case] = []
+        self.selection = Selection()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, Any]:
+        report = yield
+        report.result = [case for node in report.result for case in self._expand(node)]
+        return report
+
+    def _expand(self, node: pytest.Item | pytest.Collector) -> list[Any]:
+        if not isinstance(node, pytest.Function):
+            return [node]
+        if "fsdp_world" not in node.fixturenames:
+            if node.get_closest_marker("fsdp_clause"):
+                self._problems.append(f"{node.nodeid} is a clause, so it must take fsdp_world")
+            return [node]
+        assert node.parent
+        cases = [Case.from_parent(node.parent, test=node, size=size) for size in self._sizes(node)]
+        for case in cases:
+            twin = self._cases.setdefault(case.case_id, case)
+            if (twin.path, twin.nodeid) != (case.path, case.nodeid):
+                self._problems.append(f"{twin.nodeid} and {case.nodeid} are both {case.case_id}")
+        return cases
+
+    def _sizes(self, test: pytest.Function) -> Iterable[int]:
+        mark = test.get_closest_marker("fsdp_world_size")
+        exact, least = (mark.args, mark.kwargs.get("min", 1)) if mark else ((), 1)
+        if not mark and (fixed := getattr(test.cls, "world_size", None)) is not None:
+            exact = (test.instance.world_size if isinstance(fixed, property) else fixed,)
+        if bad := [n for n in (*exact, least) if type(n) is not int or not 1 <= n <= MOST_RANKS]:
+            self._problems.append(
+                f"{test.nodeid}: a world size is a whole number from 1 to {MOST_RANKS}, "
+                f"not {bad[0]!r}"
+            )
+            return ()
+        return exact or [size for size in self._settings.world_sizes if size >= least] or [least]
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
+    ) -> None:
+        if self._settings.clauses:
+            if not session.testsfailed:  # A file that failed to import explains a miss better.
+                self._problems += map(self._no_match, filter(self._misses, self._settings.clauses))
+            config.hook.pytest_deselected(items=[item for item in items if not self._wanted(item)])
+            items[:] = filter(self._wanted, items)
+        if not self._settings.impl and any(isinstance(item, Case) for item in items):
+            self._problems.append(_no_implementation())
+        if self._problems:
+            items.clear()
+            if not hasattr(config, "workeroutput"):
+                raise pytest.UsageError(self._problems[0])
+            config.workeroutput[USAGE_ERROR] = self._problems[0]
+        # A change of world size means new ranks, so cases of one size run together.
+        cases = iter(sorted((i for i in items if isinstance(i, Case)), key=lambda case: case.size))
+        items[:] = [next(cases) if isinstance(item, Case) else item for item in items]
+
+    def _wanted(self, item: pytest.Item) -> bool:
+        return isinstance(item, Case) and any(_selects(p, item) for p in self._settings.clauses)
+
+    def _misses(self, pattern: str) -> bool:
+        return not any(_selects(pattern, case) for case in self._cases.values())
+
+    def _no_match(self, pattern: str) -> str:
+        ids = sorted({case.clause.id for case in self._cases.values() if case.clause})
+        areas = sorted({f"{each.partition('.')[0]}.*" for each in ids})
+        close = difflib.get_close_matches(pattern, ids + areas, n=1)
+        hint = f" Did you mean '{close[0]}'?" if close else ""
+        known = f"Collected areas: {', '.join(areas)}" if areas else "No clause was collected"
+        return f"--fsdp-clause: {pattern!r} matches no clause.{hint} {known}."
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.chosen = [item for item in session.items if isinstance(item, Case)]
+        clauses = {case.case_id: case.clause.id for case in self._cases.values() if case.clause}
+        self.selection = Selection(
+            chosen=[case.case_id for case in self.chosen],
+            collected={
+                case.case_id: [clauses.get(case.case_id), case.size]
+                for case in self._cases.values()
+            },
+            catalogue=[each.id for each in catalogue()]
+            if clauses and not session.testsfailed
+            else [],
+        )
+        if hasattr(session.config, "workeroutput"):
+            session.config.workeroutput[SELECTION] = vars(self.selection)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        output = getattr(node, "workeroutput", {})
+        if USAGE_ERROR in output:
+            raise pytest.UsageError(output[USAGE_ERROR])
+        if SELECTION in output:
+            self.selection = Selection(**output[SELECTION])
+
+
+def _selects(pattern: str, case: Case) -> bool:
+    return bool(case.clause and (pattern == case.case_id or fnmatchcase(case.clause.id, pattern)))
+
+
+def _no_implementation() -> str:
+    from importlib.metadata import entry_points
+
+    known = ", ".join(sorted(entry_points(group="fsdp_conformance.adapters").names))
+    return (
+        "tests that take fsdp_world need a library: pass --fsdp-impl or set fsdp_impl in the ini "
+        f"file. Known ones: {known}; or give module:Class or file.py:Class."
+    )

@@ -1,0 +1,163 @@
+"""The command-line options and their ini keys."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pytest
+
+T = TypeVar("T", int, float)
+
+MOST_RANKS = 64
+
+_OPTIONS: dict[str, tuple[str | None, str]] = {
+    "impl": ("NAME", "the library under test: a known name, module:Class or file.py:Class"),
+    "device": ("TYPE", "auto (default), cuda, sim, cpu, or another accelerator type"),
+    "backend": ("NAME", "the collective backend: nccl on CUDA by default; gloo shares GPUs"),
+    "world-size": ("N,...", "the number of ranks: 2 by default, or a list such as 1,2,3,4"),
+    "clause": ("GLOB,...", "run only these clauses, such as 'summon.*', or these case ids"),
+    "timeout": ("SECONDS", "the deadline of each case (default 120)"),
+    "seed": ("N", "the base seed (default 0)"),
+    "isolate": (None, "start fresh ranks for each case"),
+    "expect": ("FILE", "a TOML file of known deviations, besides the adapter's own"),
+    "report": ("FILE", "write a JSON report"),
+    "debug-rank": ("RANK", "the only rank that stops at breakpoint() and under --pdb"),
+}
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("fsdp", "FSDP conformance")
+    for name, (metavar, text) in _OPTIONS.items():
+        if metavar:
+            group.addoption(f"--fsdp-{name}", metavar=metavar, help=text)
+            parser.addini(_key(name), text)
+        else:
+            group.addoption(f"--fsdp-{name}", action="store_true", default=None, help=text)
+            parser.addini(_key(name), text, type="bool", default=False)
+
+
+def _key(name: str) -> str:
+    return f"fsdp_{name.replace('-', '_')}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    impl: str | None
+    demanded: bool
+    """The command line names an implementation or a report, so a run without cases is a mistake."""
+    device: str
+    backend: str | None
+    world_sizes: tuple[int, ...]
+    clauses: tuple[str, ...]
+    timeout: float
+    seed: int
+    isolate: bool
+    expect: Path | None
+    report: Path | None
+    debug_rank: int | None
+    sim_devices: int | None
+
+
+class _Reader:
+    """Takes each option from the command line, or else from the ini file."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    def given(self, name: str) -> bool:
+        return self._config.getoption(_key(name)) is not None
+
+    def raw(self, name: str) -> Any:
+        if self.given(name):
+            return self._config.getoption(_key(name))
+        try:
+            return self._config.getini(_key(name))
+        except (TypeError, ValueError) as error:
+            raise pytest.UsageError(f"{_key(name)}: {error}") from error
+
+    def text(self, name: str) -> str | None:
+        value = self.raw(name)
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value).strip()
+        if not text and self.given(name):
+            raise pytest.UsageError(f"--fsdp-{name} is empty; expected {_OPTIONS[name][1]}")
+        return text or None
+
+    def items(self, name: str) -> list[str]:
+        parts = (self.text(name) or "").replace("\n", ",").split(",")
+        items = [part.strip() for part in parts if part.strip()]
+        if not items and self.given(name):
+            raise pytest.UsageError(f"--fsdp-{name} is empty; expected {_OPTIONS[name][1]}")
+        return items
+
+    def directory(self, name: str) -> Path:
+        """What a relative path in this option is relative to."""
+        ini = self._config.inipath
+        return ini.parent if ini and not self.given(name) else self._config.invocation_params.dir
+
+    def path(self, name: str) -> Path | None:
+        text = self.text(name)
+        return self.directory(name) / os.path.expanduser(text) if text else None
+
+
+def _number(what: str, text: str, kind: Callable[[str], T], low: T, high: T, wanted: str) -> T:
+    try:
+        if low <= (value := kind(text)) <= high:
+            return value
+    except ValueError:
+        pass
+    raise pytest.UsageError(f"{what}: expected {wanted}, got {text!r}")
+
+
+def _count(what: str, text: str) -> int:
+    return _number(what, text, int, 1, MOST_RANKS, f"a whole number from 1 to {MOST_RANKS}")
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    read = _Reader(config)
+    impl = read.text("impl")
+    if impl and impl.rpartition(":")[0].endswith(".py") and not read.given("impl"):
+        impl = str(read.path("impl"))
+    sizes = [
+        _count("--fsdp-world-size", size)
+        for item in read.items("world-size") or ["2"]
+        for size in item.split()
+    ]
+    timeout, seed = read.text("timeout") or "120", read.text("seed") or "0"
+    debug_rank, last = read.text("debug-rank"), max(sizes) - 1
+    sim_devices = os.environ.get("FSDP_CONFORMANCE_SIM_DEVICES")
+    return Settings(
+        impl=impl,
+        demanded=read.given("impl") or read.given("report"),
+        device=(read.text("device") or "auto").lower(),
+        backend=(read.text("backend") or "").lower() or None,
+        world_sizes=tuple(dict.fromkeys(sizes)),
+        clauses=tuple(read.items("clause")),
+        timeout=_number("--fsdp-timeout", timeout, float, math.ulp(0), 1e6, "seconds, above 0"),
+        seed=_number("--fsdp-seed", seed, int, 0, 2**62, "a whole number, 0 or more"),
+        isolate=bool(read.raw("isolate")),
+        expect=read.path("expect"),
+        report=read.path("report"),
+        debug_rank=(
+            _number("--fsdp-debug-rank", debug_rank, int, 0, last, f"a rank from 0 to {last}")
+            if debug_rank
+            else None
+        ),
+        sim_devices=_count("FSDP_CONFORMANCE_SIM_DEVICES", sim_devices) if sim_devices else None,
+    )
+
+
+def require_writable(option: str, path: Path) -> None:
+    """Refuse now a path that would lose the results at the end."""
+    try:
+        if path.is_dir():
+            raise IsADirectoryError(0, "it is a directory")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise pytest.UsageError(f"{option}: cannot write {path}: {error.strerror}") from error

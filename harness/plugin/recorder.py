@@ -1,0 +1,164 @@
+"""Gather the cases' records into one report, and end the run with its verdict."""
+
+from __future__ import annotations
+
+import platform
+import signal
+import threading
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+import pytest
+
+from fsdp_conformance.harness.adapter.capabilities import Capability
+from fsdp_conformance.harness.clauses import SPEC_VERSION
+from fsdp_conformance.harness.plugin import snapshots
+from fsdp_conformance.harness.plugin.collection import Collection
+from fsdp_conformance.harness.plugin.options import require_writable
+from fsdp_conformance.harness.plugin.stage import Stage
+from fsdp_conformance.harness.report import summary
+from fsdp_conformance.harness.report.deviations import unmatched
+from fsdp_conformance.harness.report.model import CaseRecord, Environment, Library, Report
+from fsdp_conformance.harness.report.verdict import Verdict, gaps, judge
+from fsdp_conformance.harness.status import IDLE, Status
+
+_WORDS = {
+    Status.CRASHED: ("failed", "C"),
+    Status.HUNG: ("failed", "H"),
+    Status.UNSUPPORTED: ("skipped", "u"),
+    Status.NOT_RUN: ("skipped", "n"),
+}
+"""pytest's category and a letter, for statuses that it has no word for."""
+
+
+class Recorder:
+    """The plugin that does so, in the main process only."""
+
+    def __init__(self, config: pytest.Config, stage: Stage, collection: Collection) -> None:
+        self._config = config
+        self._stage = stage
+        self._settings = stage.settings
+        self._collection = collection
+        self._records: dict[str, CaseRecord] = {}
+        self._snapshots: list[snapshots.Snapshot] = []
+        self._report: Report | None = None
+        self._notes: list[str] = []
+        self._problems: list[str] = []
+
+    def pytest_sessionstart(self) -> None:
+        if self._settings.report:
+            require_writable("--fsdp-report", self._settings.report)
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, _interrupt)
+            self._config.add_cleanup(_restore_sigterm)
+
+    def pytest_report_header(self) -> list[str]:
+        return summary.header(self._library(), self._environment())
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if fields := getattr(report, "fsdp_case", None):
+            self._records[fields["id"]] = CaseRecord(**fields)
+            self._snapshots += getattr(report, "fsdp_snapshots", [])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:
+        status = getattr(report, "fsdp_case", {}).get("status")
+        if status in _WORDS and not hasattr(report, "wasxfail"):
+            # A failure's line in the short summary keeps starting with FAILED, for tools' sake.
+            category, letter = _WORDS[status]
+            return (
+                category,
+                letter,
+                f"{category.upper()} ({status})" if report.skipped else "FAILED",
+            )
+        return None
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if exitstatus == pytest.ExitCode.USAGE_ERROR or self._only_lists():
+            return
+        self._notes, self._problems = snapshots.accept(self._snapshots)
+        expected = self._settings.demanded or self._collection.selection.chosen
+        self._report = report = self._build(exitstatus == pytest.ExitCode.INTERRUPTED)
+        if path := self._settings.report:
+            try:
+                report.write(path)
+                self._notes.append(f"report: {path}")
+            except OSError as error:
+                self._problems.append(f"cannot write the report {path}: {error}")
+        if exitstatus == pytest.ExitCode.OK and self._problems:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        elif exitstatus == pytest.ExitCode.OK and expected and _none_ran(report):
+            self._problems.append("no case ran on the ranks, so this run shows nothing")
+            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+
+    def _only_lists(self) -> bool:
+        listing = (
+            "collectonly",
+            "showfixtures",
+            "show_fixtures_per_test",
+            "setuponly",
+            "setupplan",
+        )
+        return any(self._config.getoption(name, False) for name in listing)
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        report = self._report
+        if not report or not (report.cases or self._notes or self._problems):
+            return
+        terminalreporter.section("FSDP conformance")
+        for line in (*summary.table(report), *summary.remarks(report), *self._notes):
+            terminalreporter.line(line)
+        for line in self._problems:
+            terminalreporter.line(line, red=True)
+        colours = {Verdict.CONFORMANT: "green", Verdict.NOT_CONFORMANT: "red"}
+        colour = colours.get(Verdict(report.verdict), "yellow")
+        terminalreporter.line(summary.verdict_line(report), bold=True, **{colour: True})
+
+    def _build(self, interrupted: bool) -> Report:
+        selection, sizes = self._collection.selection, self._settings.world_sizes
+        order = {case: index for index, case in enumerate(selection.chosen)}
+        cases = sorted(self._records.values(), key=lambda case: order.get(case.id, 0))
+        missing = gaps(cases, selection, sizes, interrupted)
+        return Report(
+            spec_version=SPEC_VERSION,
+            suite_version=version("fsdp-conformance"),
+            verdict=judge(cases, missing).value,
+            incomplete=missing,
+            implementation=self._library(),
+            environment=self._environment(),
+            unmatched_deviations=unmatched(self._stage.deviations, selection, sizes),
+            cases=cases,
+        )
+
+    def _library(self) -> Library:
+        said = self._stage.hello.implementation
+        undeclared = [each.value for each in Capability if each not in said.capabilities]
+        impl = str(self._settings.impl)
+        return Library(said.name, said.version, impl, said.capabilities, undeclared, said.shims)
+
+    def _environment(self) -> Environment:
+        hello = self._stage.hello
+        return Environment(
+            device=hello.target.device,
+            device_reason=hello.target.reason,
+            hardware=hello.target.model or platform.machine(),
+            backend=hello.target.backend,
+            torch=hello.torch,
+            python=platform.python_version(),
+            world_sizes=list(self._settings.world_sizes),
+            seed=self._settings.seed,
+        )
+
+
+def _none_ran(report: Report) -> bool:
+    return all(case.status in IDLE for case in report.cases)
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise KeyboardInterrupt("SIGTERM")
+
+
+def _restore_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)

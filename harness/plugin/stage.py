@@ -1,0 +1,72 @@
+"""What is settled before any case runs: the adapter, the device and the known deviations."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+
+from fsdp_conformance.harness.messages import Hello, Start
+from fsdp_conformance.harness.plugin.options import Settings
+from fsdp_conformance.harness.pool.template import Template, TemplateError
+from fsdp_conformance.harness.report.deviations import Deviation, DeviationError, load_deviations
+
+
+class Stage:
+    """Each part is made on first use. Whatever is wrong with it is a usage error."""
+
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config = config
+        self.settings = settings
+
+    @cached_property
+    def template(self) -> Template:
+        settings, invocation = self.settings, self._config.invocation_params
+        start = Start(
+            impl=str(settings.impl),
+            device=settings.device,
+            backend=settings.backend,
+            sim_devices=settings.sim_devices,
+            seed=settings.seed,
+            debug_rank=settings.debug_rank,
+            args=[str(arg) for arg in invocation.args],
+            sys_path=[str(entry) for entry in sys.path],
+            scratch=tempfile.mkdtemp(prefix="fsdp-conformance-"),
+        )
+        template = Template(start, str(invocation.dir), settings.timeout)
+        self._config.add_cleanup(template.close)
+        return template
+
+    @cached_property
+    def hello(self) -> Hello:
+        try:
+            return self.template.hello(self.say)
+        except TemplateError as error:
+            raise pytest.UsageError(str(error)) from error
+
+    @cached_property
+    def deviations(self) -> list[Deviation]:
+        """The entries that hold for this library's version on this device."""
+        implementation, device = self.hello.implementation, self.hello.target.device
+        files = [Path(each) for each in (self.settings.expect, implementation.deviations) if each]
+        try:
+            return [
+                entry
+                for path in dict.fromkeys(each.resolve() for each in files)
+                for entry in load_deviations(path)
+                if entry.holds_for(implementation.lineage, implementation.version, device)
+            ]
+        except DeviationError as error:
+            raise pytest.UsageError(str(error)) from error
+
+    def say(self, text: str) -> None:
+        """Tell the user at once what the run is waiting for."""
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        if capture is None:
+            print(f"fsdp: {text}", file=sys.stderr, flush=True)
+            return
+        with capture.global_and_fixture_disabled():
+            print(f"fsdp: {text}", file=sys.stderr, flush=True)

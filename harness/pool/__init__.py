@@ -1,0 +1,1 @@
+"""pytest's side of the ranks: start them, watch them, and say how a case ended."""

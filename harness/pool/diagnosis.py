@@ -1,0 +1,131 @@
+"""Merge what the ranks said, and what became of them, into one outcome with its first cause."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from fsdp_conformance.harness.messages import Ended
+from fsdp_conformance.harness.pool.ledger import Ledger, name_ranks
+from fsdp_conformance.harness.pool.ranks import Rank, Ranks
+from fsdp_conformance.harness.pool.stacks import tidy_stacks
+from fsdp_conformance.harness.processes import describe_exit
+from fsdp_conformance.harness.status import IDLE, Status
+
+_ECHO = re.compile(
+    r"Connection (reset|closed) by (remote )?peer|Broken pipe|Socket closed"
+    r"|ncclRemoteError|remote process exited"
+)
+
+
+@dataclass
+class Outcome:
+    """How a case ended, over all its ranks."""
+
+    status: Status
+    summary: str = ""
+    """The first cause, with its ranks."""
+    details: str = ""
+    ranks: list[int] = field(default_factory=list)
+    """The ranks at fault."""
+    refused: bool = False
+    expected: bool = False
+
+
+def is_echo(ending: Ended) -> bool:
+    """Whether a rank raised only because another one is gone."""
+    return _ECHO.search(ending.summary) is not None
+
+
+def fold(texts: Mapping[int, str]) -> dict[str, list[int]]:
+    """Each distinct text, with the ranks that gave it."""
+    folded: dict[str, list[int]] = {}
+    for rank, text in texts.items():
+        folded.setdefault(text, []).append(rank)
+    return folded
+
+
+def _sections(texts: Mapping[int, str], title: str = "") -> str:
+    return "\n\n".join(
+        f"--- {name_ranks(ranks)}{title} ---\n{text}" for text, ranks in fold(texts).items() if text
+    )
+
+
+def _join(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def diagnose(ranks: Ranks, ledger: Ledger) -> Outcome | None:
+    """The outcome, if anything that the ranks said or did keeps the case from passing."""
+    endings = {rank.number: rank.ended for rank in ranks if rank.ended}
+    raised = {n: each for n, each in endings.items() if each.status not in IDLE}
+    errors = dict(sorted(raised.items(), key=lambda pair: pair[1].when))
+    real = {n: each for n, each in errors.items() if not is_echo(each)}
+    # A rank that reported its own failure to start exits afterwards.
+    dead = [rank for rank in ranks if rank.exit_code is not None and rank.number not in real]
+    tracebacks = _sections({n: each.traceback for n, each in real.items()})
+    if parting := ledger.disagreement():
+        deaths = [f"Then rank {each.number} {describe_exit(each.exit_code or 0)}." for each in dead]
+        summary = f"the ranks issued different collectives, and parted at {parting}"
+        everyone = [rank.number for rank in ranks]
+        return Outcome(Status.FAILED, summary, _join(*deaths, tracebacks), everyone)
+    if dead and not real:
+        return _crash(dead)
+    if errors:
+        outcome = _failure(real or errors, ledger, _finished(ranks))
+        if dead:
+            crash = _crash(dead)
+            outcome.details = _join(outcome.details, f"Also, {crash.summary}", crash.details)
+        return outcome
+    return _idleness(endings, len(ranks)) if endings else None
+
+
+def _finished(ranks: Ranks) -> list[int]:
+    return [rank.number for rank in ranks if rank.finished]
+
+
+def _crash(dead: Iterable[Rank]) -> Outcome:
+    causes = {rank.number: describe_exit(rank.exit_code or 0) for rank in dead}
+    stacks = {rank.number: tidy_stacks(rank.stacks()) for rank in dead}
+    summary = "; ".join(f"{name_ranks(who)} {cause}" for cause, who in fold(causes).items())
+    return Outcome(Status.CRASHED, summary, _sections(stacks), sorted(causes))
+
+
+def _failure(errors: Mapping[int, Ended], ledger: Ledger, finished: list[int]) -> Outcome:
+    first = next(iter(errors.values()))
+    alike = [rank for rank, each in errors.items() if each.summary == first.summary]
+    left = ledger.stranded(finished).difference(finished)
+    return Outcome(
+        Status(first.status),
+        f"{name_ranks(alike)}: {first.summary}",
+        _join(
+            _sections({rank: each.traceback for rank, each in errors.items()}),
+            f"This left {name_ranks(left)} waiting in a collective." if left else "",
+        ),
+        sorted(errors),
+        expected=all(each.expected for each in errors.values()),
+    )
+
+
+def _idleness(endings: Mapping[int, Ended], size: int) -> Outcome:
+    first = next(iter(endings.values()))
+    alike = [rank for rank, each in endings.items() if each.status == first.status]
+    if len(alike) == size:
+        return Outcome(Status(first.status), first.summary, refused=first.refused)
+    others = name_ranks(set(range(size)).difference(alike))
+    summary = (
+        f"{name_ranks(alike)} ended as {first.status} ({first.summary}), but {others} did not: "
+        "all ranks must take that decision together"
+    )
+    return Outcome(Status.ERROR, summary, ranks=alike)
+
+
+def hang(ranks: Ranks, ledger: Ledger, stuck: Iterable[int], summary: str) -> Outcome:
+    """The outcome for ranks that will not finish, with their stacks and open collectives."""
+    stuck = sorted(stuck)
+    stacks = {n: tidy_stacks(text) or "(no answer)" for n, text in ranks.dump_stacks(stuck).items()}
+    if waits := ledger.describe(_finished(ranks)):
+        summary += f". They parted at\n{textwrap.indent(waits, '  ')}"
+    return Outcome(Status.HUNG, summary, _sections(stacks, ", stack"), stuck)

@@ -1,0 +1,125 @@
+"""Warm ranks that run case after case, and are replaced whenever one goes wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from fsdp_conformance.harness.messages import Done, Run
+from fsdp_conformance.harness.pool.diagnosis import Outcome, is_echo
+from fsdp_conformance.harness.pool.leases import Lease
+from fsdp_conformance.harness.pool.ranks import Rank, Ranks
+from fsdp_conformance.harness.pool.template import Template, TemplateError
+from fsdp_conformance.harness.pool.watchdog import Watchdog, await_ready
+from fsdp_conformance.harness.status import Status
+from fsdp_conformance.harness.target import Target, place_ranks
+
+_START_SECONDS = 10
+"""Time for ranks to start, on top of a case's deadline."""
+
+
+@dataclass
+class Result:
+    """An outcome, and what each rank gave besides."""
+
+    outcome: Outcome
+    output: dict[str, str] = field(default_factory=dict)
+    """Under titles such as `stdout rank 0`."""
+    done: dict[int, Done] = field(default_factory=dict)
+    fatal: bool = False
+    """Ranks cannot start at all, so there is no point in going on."""
+
+
+class Pool:
+    """At most one world at a time, so that a pool never waits for devices while it holds some."""
+
+    def __init__(
+        self,
+        template: Template,
+        target: Target,
+        *,
+        timeout: float,
+        isolate: bool,
+        say: Callable[[str], None],
+        lend: Callable[[Rank, bool], None],
+    ) -> None:
+        self._template = template
+        self._target = target
+        self._timeout = timeout
+        self._isolate = isolate
+        self._say = say
+        self._lend = lend
+        self._ranks: Ranks | None = None
+        self._lease: Lease | None = None
+        self._size = 0
+
+    def run(self, order: Run, size: int) -> Result:
+        if shortage := self._target.shortage(size):
+            return Result(Outcome(Status.NOT_RUN, shortage))
+        try:
+            return self._prepare(size) or self._run(order)
+        except TemplateError as error:
+            self.close()
+            return Result(Outcome(Status.ERROR, f"ranks cannot start: {error}"), fatal=True)
+
+    def _prepare(self, size: int) -> Result | None:
+        if size != self._size or (self._lease and self._lease.should_give_way()):
+            self.close()
+        self._size = size
+        if self._ranks:
+            self._ranks.listen(0)
+            if all(rank.exit_code is None for rank in self._ranks):
+                return None
+            self._stop_ranks()  # One died between cases, which is not this case's doing.
+        if self._target.devices and not self._lease:
+            count = self._target.devices_for(size)
+            waiting = f"waiting for {count} {self._target.device} devices, which others hold"
+            self._lease = Lease(self._target.devices, count, lambda: self._say(waiting))
+        # One accident at start-up costs this case. A second in a row is no accident.
+        if (accident := self._start()) and self._start():
+            accident.outcome.status, accident.fatal = Status.ERROR, True
+            accident.outcome.summary = f"ranks cannot start: {accident.outcome.summary}"
+        return accident
+
+    def _start(self) -> Result | None:
+        leased = self._lease.indices if self._lease else []
+        self._ranks = ranks = Ranks(self._template, place_ranks(leased, self._size))
+        outcome = await_ready(ranks, self._timeout + _START_SECONDS, "starting")
+        output = _take_output(ranks)
+        if outcome is None:
+            return None
+        self._stop_ranks()
+        return Result(outcome, output)
+
+    def _run(self, order: Run) -> Result:
+        ranks = self._ranks
+        assert ranks
+        outcome = Watchdog(ranks, self._timeout, self._lend).run(order)
+        done = {rank.number: rank.done for rank in ranks if rank.done}
+        result = Result(outcome, _take_output(ranks), done)
+        # Only ranks that settled are kept: after any failure, the library's state is unknown.
+        if self._isolate or not all(rank.ready and not rank.ready.caveat for rank in ranks):
+            self._stop_ranks()
+        return result
+
+    def _stop_ranks(self) -> None:
+        ranks, self._ranks = self._ranks, None
+        if ranks:
+            ranks.close()
+
+    def close(self) -> None:
+        """Stop the ranks and give the devices back. The pool can be used again."""
+        self._stop_ranks()
+        lease, self._lease = self._lease, None
+        if lease:
+            lease.close()
+
+
+def _take_output(ranks: Ranks) -> dict[str, str]:
+    output = {}
+    for rank in ranks:
+        output[f"stdout rank {rank.number}"] = rank.stdout.take()
+        output[f"stderr rank {rank.number}"] = rank.stderr.take()
+        if rank.done and not (rank.ended and is_echo(rank.ended)):
+            output[f"log rank {rank.number}"] = rank.done.log
+    return {title: text for title, text in output.items() if text}

@@ -1,0 +1,157 @@
+"""Follow the ranks through one case, until it ends or provably never will."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+
+from fsdp_conformance.harness.messages import Run, Settle
+from fsdp_conformance.harness.pool.diagnosis import Outcome, diagnose, hang, is_echo
+from fsdp_conformance.harness.pool.ledger import Ledger, name_ranks
+from fsdp_conformance.harness.pool.ranks import Rank, Ranks
+from fsdp_conformance.harness.pool.stacks import is_waiting
+from fsdp_conformance.harness.status import IDLE, Status
+
+_TICK = 0.05
+_GRACE = 2.0
+"""After one rank fails, how long the others get to fail too, or to tear down."""
+_STALL = 2.0
+"""How long the logs must stand still before ranks that wait on each other are looked at."""
+
+
+class Watchdog:
+    """Watches one case."""
+
+    def __init__(self, ranks: Ranks, timeout: float, lend: Callable[[Rank, bool], None]) -> None:
+        """`lend` answers a rank that asks for the terminal."""
+        self._ranks = ranks
+        self._timeout = timeout
+        self._lend = lend
+        self._ledger = Ledger()
+        self._moved = time.monotonic()
+        self._deadline = self._moved + timeout
+        self._give_up = math.inf
+        self._debugged: Rank | None = None
+
+    def run(self, order: Run) -> Outcome:
+        for rank in self._ranks:
+            rank.begin()
+            rank.send(order)
+        outcome = self._follow() or Outcome(Status.PASSED)
+        if outcome.status in IDLE | {Status.PASSED} and not self._ledger.awaited():
+            return self._settle() or outcome
+        return outcome
+
+    def _follow(self) -> Outcome | None:
+        ranks, looked = self._ranks, time.monotonic()
+        while not all(rank.done or rank.exit_code is not None for rank in ranks):
+            ranks.listen(_TICK)
+            if self._in_debugger():
+                continue
+            if (now := time.monotonic()) - looked >= _TICK:
+                looked = now
+                if outcome := self._look(now):
+                    return outcome
+        ranks.update(self._ledger)
+        return diagnose(ranks, self._ledger) or self._stranded()
+
+    def _in_debugger(self) -> bool:
+        for rank in self._ranks:
+            if rank.wants_terminal:
+                rank.wants_terminal = False
+                self._debugged = self._debugged or rank
+                self._lend(rank, self._debugged is rank)
+        if self._debugged and not self._debugged.finished:
+            self._moved = time.monotonic()
+            self._deadline = self._moved + self._timeout
+            return True
+        return False
+
+    def _look(self, now: float) -> Outcome | None:
+        ranks, ledger = self._ranks, self._ledger
+        # Who has finished is read before the logs are, so that their logs are whole.
+        finished = [rank.number for rank in ranks if rank.finished]
+        if ranks.update(ledger):
+            self._moved = now
+        if ledger.disagreement():
+            ranks.listen_until(bool, _TICK)  # If the backend aborts on it, that is worth a word.
+            return diagnose(ranks, ledger)
+        if any(rank.exit_code is not None for rank in ranks):
+            return diagnose(ranks, ledger)
+        if endings := [rank.ended for rank in ranks if rank.ended]:
+            # A rank may reach a skip late because it is slow, and that is no fault.
+            if any(each.status not in IDLE for each in endings):
+                self._give_up = min(self._give_up, now + _GRACE)
+            settled = ledger.stranded(finished) | {rank.number for rank in ranks if rank.done}
+            explained = not all(is_echo(each) for each in endings)
+            if (explained and len(settled) == len(ranks)) or now > min(
+                self._give_up, self._deadline
+            ):
+                outcome = diagnose(ranks, ledger)
+                if outcome and outcome.status not in IDLE:
+                    return outcome
+        elif outcome := self._stranded() or self._deadlock(now):
+            return outcome
+        return self._overdue() if now > self._deadline else None
+
+    def _stranded(self) -> Outcome | None:
+        finished = [rank.number for rank in self._ranks if rank.finished]
+        if not (waiting := self._ledger.stranded(finished)):
+            return None
+        absent = set().union(*self._ledger.awaited().values()).intersection(finished)
+        summary = (
+            f"{name_ranks(absent)} finished without a collective that {name_ranks(waiting)} issued"
+        )
+        return hang(self._ranks, self._ledger, waiting, summary)
+
+    def _deadlock(self, now: float) -> Outcome | None:
+        """Ranks that wait for each other in different groups.
+
+        The logs alone do not prove it, since a call may be asynchronous and its rank just slow.
+        """
+        if now - self._moved < _STALL or not (
+            suspects := self._ledger.circle(range(len(self._ranks)))
+        ):
+            return None
+        stacks = self._ranks.dump_stacks(suspects)
+        self._moved = time.monotonic()
+        if self._ranks.update(self._ledger):
+            return None
+        stuck = self._ledger.circle([rank for rank, text in stacks.items() if is_waiting(text)])
+        summary = f"deadlock: {name_ranks(stuck)} wait for each other in different collectives"
+        return hang(self._ranks, self._ledger, stuck, summary) if stuck else None
+
+    def _overdue(self) -> Outcome:
+        busy = {rank.number for rank in self._ranks if not rank.done}
+        # A rank that waits for another is not the cause.
+        late = busy.difference(self._ledger.awaited()) or busy
+        summary = f"{name_ranks(late)} did not finish within the deadline of {self._timeout:g} s"
+        outcome = hang(self._ranks, self._ledger, busy, summary)
+        outcome.ranks = sorted(late)
+        return outcome
+
+    def _settle(self) -> Outcome | None:
+        """Let the ranks wait for their devices and reset. What goes wrong there is this case's."""
+        for rank in self._ranks:
+            rank.ended = None
+            rank.send(Settle())
+        seconds = max(self._deadline - time.monotonic(), _GRACE)
+        return await_ready(self._ranks, seconds, "waiting for the device and cleaning up")
+
+
+def await_ready(ranks: Ranks, seconds: float, doing: str) -> Outcome | None:
+    """Wait until all ranks are ready for a case. Returns what went wrong, if they never are."""
+
+    def broken() -> bool:
+        return any(rank.ended or rank.exit_code is not None for rank in ranks)
+
+    ranks.listen_until(lambda: broken() or all(rank.ready for rank in ranks), seconds)
+    if broken():
+        ranks.listen_until(bool, 2 * _TICK)  # The first cause may arrive just after its echo.
+        if outcome := diagnose(ranks, Ledger()):
+            outcome.summary = f"while {doing}, {outcome.summary}"
+        return outcome
+    if late := [rank.number for rank in ranks if not rank.ready]:
+        return hang(ranks, Ledger(), late, f"{name_ranks(late)} hung while {doing}")
+    return None

@@ -1,0 +1,1 @@
+"""Ways to observe a library without asking it."""

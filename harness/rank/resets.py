@@ -1,0 +1,118 @@
+"""Put a rank back as it was, so that no case affects the next."""
+
+from __future__ import annotations
+
+import gc
+import os
+import random
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.nn.modules import module as module_hooks
+
+from fsdp_conformance.harness import devices
+from fsdp_conformance.harness.probes import collectives
+
+_Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+
+
+def _settings(device_type: str) -> list[_Setting]:
+    settings: list[_Setting] = [
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+        (torch.get_num_threads, torch.set_num_threads),
+        (os.getcwd, os.chdir),
+        (gc.isenabled, lambda _: gc.enable()),
+    ]
+    for kind in {"cpu", device_type}:
+        settings += [
+            (partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind)),
+            (partial(torch.get_autocast_dtype, kind), partial(torch.set_autocast_dtype, kind)),
+        ]
+    return settings
+
+
+class Baseline:
+    """A rank's state before its first case. pytest itself restores the warning filters."""
+
+    def __init__(self, device: torch.device, seed: int) -> None:
+        self._device = device
+        self._seed = seed
+        self._stream = devices.current_stream(device)
+        self._settings = [(get, put, get()) for get, put in _settings(device.type)]
+        self._environment = dict(os.environb)
+        self._groups = set(distributed_c10d._world.pg_map)
+        self._traces = self._leftovers()
+        self._modules = 0
+        self._allocated = devices.release_memory(device)
+        self.restore()
+
+    def restore(self) -> str:
+        """Undo what a case changed. Returns what cannot be undone, if anything."""
+        devices.synchronize(self._device)
+        groups = distributed_c10d._world.pg_map
+        if not self._groups.issubset(groups):
+            return "the case destroyed the harness's process groups"
+        self._destroy([group for group in groups if group not in self._groups])
+        if torch._C._len_torch_function_stack():
+            torch.set_default_device(None)
+        for get, put, value in self._settings:
+            if get() != value:
+                put(value)
+        if os.environb._data != self._environment:  # type: ignore[attr-defined]
+            os.environb.clear()
+            os.environb.update(self._environment)
+        devices.restore(self._device, self._stream)
+        self._reseed()
+        gc.collect()
+        if len(sys.modules) != self._modules:  # Late imports would slow every later collection.
+            self._modules = len(sys.modules)
+            gc.freeze()
+        if devices.release_memory(self._device) > self._allocated:
+            return "the case left memory allocated on the device"
+        if self._leftovers() != self._traces:
+            return "the case left a thread, a torch mode or a global module hook behind"
+        return ""
+
+    def _reseed(self) -> None:
+        random.seed(self._seed)
+        devices.seed(self._device, self._seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(self._seed % 2**32)
+
+    @staticmethod
+    def _destroy(groups: list[dist.ProcessGroup]) -> None:
+        # Newest first on every rank: for NCCL, destroying a group can be collective.
+        for group in reversed(groups):
+            collectives.forget(group)
+            dist.destroy_process_group(group)
+        if groups and "torch.distributed.tensor" in sys.modules:
+            _clear_dtensor_caches()
+
+    @staticmethod
+    def _leftovers() -> tuple[object, ...]:
+        return (
+            # Threads that C++ started appear here too, as dummies, once they have run Python.
+            sum(not isinstance(each, threading._DummyThread) for each in threading.enumerate()),
+            torch._C._len_torch_function_stack(),
+            torch._C._len_torch_dispatch_stack(),
+            torch.is_inference_mode_enabled(),
+            bool(module_hooks._has_any_global_hook()),
+        )
+
+
+def _clear_dtensor_caches() -> None:
+    """These caches take meshes of equal layout for the same, and would hand out dead groups."""
+    from torch.distributed.tensor import _redistribute, debug
+
+    debug._clear_sharding_prop_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+    _redistribute.clear_redistribute_planner_cache()

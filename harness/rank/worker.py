@@ -1,0 +1,250 @@
+"""A rank: a pytest session of its own, which runs the tests that it is told to.
+
+So fixtures, marks, warning filters and assertion rewriting are pytest's own, and no test or
+parameter is ever pickled.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+import torch.distributed as dist
+from _pytest.runner import runtestprotocol
+
+from fsdp_conformance.harness import devices
+from fsdp_conformance.harness.adapter.base import Adapter
+from fsdp_conformance.harness.messages import Done, Ended, Ready, Run, Settle, Start
+from fsdp_conformance.harness.probes import collectives, tensors
+from fsdp_conformance.harness.processes import item_key
+from fsdp_conformance.harness.rank import endings, snapshots
+from fsdp_conformance.harness.rank.debugger import Debugger
+from fsdp_conformance.harness.rank.forking import Birth, report_stacks
+from fsdp_conformance.harness.rank.resets import Baseline
+from fsdp_conformance.harness.status import Status
+from fsdp_conformance.harness.target import Target
+from fsdp_conformance.harness.wire import Collective
+from fsdp_conformance.harness.world import World
+
+_MOST_WARNINGS = 50
+_MOST_LOG = 32_000
+
+# What pytest's own process does for the run, a rank must not do again.
+_NEUTRAL_OPTIONS = {
+    "numprocesses": None,
+    "dist": "no",
+    "tx": [],
+    "distload": False,
+    "xmlpath": None,
+    "lf": False,
+    "failedfirst": False,
+    "stepwise": False,
+    "cacheclear": False,
+    "usepdb": False,
+    "trace": False,
+    "pyargs": False,
+    "basetemp": None,
+    "debug": None,
+    "log_file": os.devnull,
+    "no_cov": True,
+    "timeout": 0,
+    "maxfail": 0,
+    "color": "no",
+    # pytest's other styles take the repr of every argument, and spend longer than a case does.
+    "tbstyle": "native",
+}
+
+
+def run(
+    start: Start, target: Target, files: list[str], adapter: Adapter, fork: Callable[[], Birth]
+) -> NoReturn:
+    """Collect `files`, then call `fork` and serve as the rank that it returns."""
+    snapshots.install()
+    collectives.install()
+    tensors.guard_repr()
+    cut = start.args.index("--") if "--" in start.args else len(start.args)
+    args = [*start.args[:cut], "--capture=no", *start.args[cut:]]
+    code = pytest.main(args, plugins=[Worker(start, target, files, adapter, fork)])
+    sys.exit(f"pytest ended in a rank before any case ran, with {code!r}")
+
+
+class Worker:
+    """The plugin that turns a pytest session into a rank."""
+
+    __name__ = "fsdp-worker"
+
+    def __init__(
+        self,
+        start: Start,
+        target: Target,
+        files: list[str],
+        adapter: Adapter,
+        fork: Callable[[], Birth],
+    ) -> None:
+        self._start = start
+        self._target = target
+        self._files = files
+        self._adapter = adapter
+        self._fork = fork
+        self._items: dict[str, pytest.Item] = {}
+        self._collection_errors: list[str] = []
+        self._order: Run | None = None
+        self._ended = False
+        self._warnings: dict[tuple[str, str, int], None] = {}
+        self._log = ""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        self._post_mortem = bool(config.getoption("usepdb", False))
+        vars(config.option).update(_NEUTRAL_OPTIONS)
+        config.args = self._files
+        return (yield)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        # Registered last, so that its fixtures take the place of the built-in ones.
+        session.config.pluginmanager.register(_Fixtures(self), "fsdp-worker-fixtures")
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._items[item_key(item)] = item
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._collection_errors.append(report.longreprtext)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        session.config.option.runxfail = True  # xfail is judged over all ranks together.
+        self._birth = self._fork()
+        try:
+            self._join(session.config)
+            self._serve(session.config)
+        except EOFError:
+            pass
+        except BaseException as error:
+            traceback.print_exc()
+            self._end(endings.of_harness(error))
+        os._exit(1)
+
+    def _join(self, config: Any) -> None:
+        order = self._birth.order
+        report_stacks(self._birth.files)
+        config._tmp_path_factory._given_basetemp = Path(f"{order.store}-rank{order.rank}")
+        self._debugger = Debugger(self._birth.channel, order.rank, self._start.debug_rank)
+        self._device = devices.join(
+            self._target, order.device_index, order.rank, order.size, order.store
+        )
+        self._side_group = devices.side_group()
+        collectives.listen(self._write_collective, self._side_group)
+        self._baseline = Baseline(self._device, self._start.seed)
+        self._birth.channel.send(Ready())
+
+    def _serve(self, config: pytest.Config) -> NoReturn:
+        channel = self._birth.channel
+        while True:
+            message = channel.receive()
+            if isinstance(message, Run):
+                self._run(message)
+                channel.send(Done(list(self._warnings), snapshots.take(), self._log))
+            elif isinstance(message, Settle):
+                if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+                    reporter.stats.clear()
+                channel.send(Ready(self._baseline.restore()))
+
+    def _run(self, order: Run) -> None:
+        self._order, self._ended, self._warnings, self._log = order, False, {}, ""
+        if item := self._items.get(order.key):
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+            return
+        problem = (
+            f"the rank did not collect {order.key}: "
+            "its file must import there, and give its tests the same ids in every process"
+        )
+        self._end(Ended(Status.ERROR, problem, "\n".join(self._collection_errors)))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+        # With no next item every fixture is torn down, whatever its scope.
+        reports = runtestprotocol(item, log=False, nextitem=None)
+        self._log = reports[-1].caplog[-_MOST_LOG:]
+        item._report_sections.clear()
+        for report in reports:
+            if report.skipped and isinstance(report.longrepr, tuple):
+                self._end(Ended(Status.SKIPPED, report.longrepr[2].removeprefix("Skipped: ")))
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        if mark := item.get_closest_marker("fsdp_clause"):
+            world: World = item.funcargs["fsdp_world"]  # type: ignore[attr-defined]
+            world.require(*mark.args[0].needs)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if report.failed and call.excinfo:
+            ending = endings.of_test(item, call.excinfo.value, call.when)
+            if self._post_mortem and ending.traceback:
+                self._debugger.post_mortem(call.excinfo.tb)
+            self._end(ending)
+        elif report.failed:
+            self._end(Ended(Status.FAILED, report.longreprtext))
+        return report
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "runtest" and len(self._warnings) < _MOST_WARNINGS:
+            text = f"{warning_message.category.__name__}: {warning_message.message}"
+            self._warnings[text, warning_message.filename, warning_message.lineno] = None
+
+    def _end(self, ending: Ended) -> None:
+        # The first ending stands, unless a teardown goes wrong after a mere skip.
+        if not self._ended or ending.traceback:
+            self._ended = True
+            self._birth.channel.send(ending)
+
+    def _write_collective(self, collective: Collective) -> None:
+        if not self._ended:
+            os.write(self._birth.files.collectives, json.dumps(collective).encode() + b"\n")
+
+    def world(self) -> Iterator[World]:
+        order = self._birth.order
+        assert dist.group.WORLD
+        world = World(
+            rank=order.rank,
+            size=order.size,
+            device=self._device,
+            group=dist.group.WORLD,
+            adapter=self._adapter,
+            seed=self._start.seed,
+            side_group=self._side_group,
+        )
+        yield world
+        if not self._ended:
+            world.close()
+
+    def shared_directory(self) -> Path:
+        if not (self._order and self._order.tmp_path):
+            pytest.fail("on the ranks, take tmp_path as an argument", pytrace=False)
+        return Path(self._order.tmp_path)
+
+
+class _Fixtures:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    @pytest.fixture
+    def fsdp_world(self) -> Iterator[World]:
+        yield from self._worker.world()
+
+    @pytest.fixture
+    def tmp_path(self) -> Path:
+        return self._worker.shared_directory()

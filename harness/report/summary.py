@@ -1,0 +1,73 @@
+"""The report as lines for the terminal."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from fsdp_conformance.harness.clauses import area_order
+from fsdp_conformance.harness.report.model import Environment, Library, Report
+from fsdp_conformance.harness.report.verdict import violations
+from fsdp_conformance.harness.status import Status
+
+_OTHER = "(own tests)"
+
+
+def header(library: Library, environment: Environment) -> list[str]:
+    sizes = ",".join(map(str, environment.world_sizes))
+    return [
+        f"fsdp: {library.name} {library.version}; world size {sizes}; seed {environment.seed}",
+        f"fsdp: device {environment.device} over {environment.backend} "
+        f"({environment.device_reason})",
+    ]
+
+
+def table(report: Report) -> list[str]:
+    """Cases by area and status."""
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for case in report.cases:
+        counts[case.clause.partition(".")[0] if case.clause else _OTHER][case.status] += 1
+    total = sum(counts.values(), Counter())
+    statuses = [each.value for each in Status if total[each] or each == Status.PASSED]
+    rows = {area: counts[area] for area in sorted(counts, key=area_order)} | {"total": total}
+    width = max(map(len, rows))
+    return ["  ".join(["area".ljust(width), *statuses])] + [
+        "  ".join([area.ljust(width), *(str(row[s] or "-").rjust(len(s)) for s in statuses)])
+        for area, row in rows.items()
+    ]
+
+
+def remarks(report: Report) -> list[str]:
+    """What a reader must know beside the verdict."""
+    library, cases = report.implementation, report.cases
+    return [
+        *_listed("capabilities not declared", library.undeclared, ", "),
+        *_listed("shims and settings", library.shims),
+        *_listed("refused", (f"{case.clause}: {case.message}" for case in cases if case.refused)),
+        *_listed("not run", (case.message for case in cases if case.status == Status.NOT_RUN)),
+        *_listed("known deviations that match no case", report.unmatched_deviations),
+        *_listed("clauses not met", (str(case.clause) for case in violations(cases)), ", "),
+        *_listed("incomplete", report.incomplete),
+    ]
+
+
+def _listed(title: str, items: Iterable[str], separator: str = "; ") -> list[str]:
+    text = separator.join(dict.fromkeys(items))
+    if not text:
+        return []
+    return textwrap.wrap(
+        f"{title}: {text}",
+        100,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def verdict_line(report: Report) -> str:
+    library, environment = report.implementation, report.environment
+    where = {"sim": "sim (a simulated accelerator, not GPUs)", "cpu": "cpu (no accelerator)"}.get(
+        environment.device, f"{environment.device} ({environment.hardware}, {environment.backend})"
+    )
+    return f"verdict: {report.verdict} on {where}: {library.name} {library.version}"

@@ -1,0 +1,61 @@
+"""The rules of the verdict."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from enum import StrEnum
+
+from fsdp_conformance.harness.clauses import Level
+from fsdp_conformance.harness.report.model import CaseRecord, Selection
+from fsdp_conformance.harness.status import FAULTS, Status
+
+_UNDECIDED = {
+    Status.NOT_RUN: "could not run on this hardware",
+    Status.SKIPPED: "skipped",
+    Status.ERROR: "ended in an error of the harness or the test",
+}
+
+
+class Verdict(StrEnum):
+    CONFORMANT = "conformant"
+    NOT_CONFORMANT = "not-conformant"
+    INCOMPLETE = "incomplete"
+
+
+def _required(cases: Sequence[CaseRecord]) -> list[CaseRecord]:
+    return [case for case in cases if case.level in (Level.CORE, Level.OPTIONAL)]
+
+
+def violations(cases: Sequence[CaseRecord]) -> list[CaseRecord]:
+    """The cases that make a library not conformant."""
+    return [case for case in _required(cases) if case.status in {*FAULTS, Status.KNOWN_DEVIATION}]
+
+
+def gaps(
+    cases: Sequence[CaseRecord], selection: Selection, world_sizes: Sequence[int], interrupted: bool
+) -> list[str]:
+    """Each reason why these cases do not show conformance, even if none of them failed."""
+    reasons = ["the run was interrupted"] if interrupted else []
+    if not (selection.catalogue and any(case.clause for case in cases)):
+        return reasons or ["no clause of the specification ran"]
+    chosen = set(selection.chosen)
+    dropped = [id for id, (clause, _) in selection.collected.items() if clause and id not in chosen]
+    if dropped or selection.uncollected():
+        reasons.append("the run was filtered")
+    if unreached := chosen.difference(case.id for case in cases):
+        reasons.append(f"the run stopped before {len(unreached)} of its cases")
+    if max(world_sizes) < 2:
+        reasons.append("no world size of 2 or more was asked for")
+    counts = Counter(case.status for case in _required(cases))
+    return reasons + [
+        f"{counts[status]} required case{'s' * (counts[status] > 1)} {what}"
+        for status, what in _UNDECIDED.items()
+        if counts[status]
+    ]
+
+
+def judge(cases: Sequence[CaseRecord], missing: Sequence[str]) -> Verdict:
+    if violations(cases):
+        return Verdict.NOT_CONFORMANT
+    return Verdict.INCOMPLETE if missing else Verdict.CONFORMANT

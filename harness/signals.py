@@ -1,0 +1,24 @@
+"""Exceptions that give a case a status other than `failed`."""
+
+
+class Signal(Exception):
+    """Base of the exceptions below. None of them ever counts as a library's own refusal."""
+
+
+class Unsupported(Signal):
+    """The case needs a capability that the adapter does not declare."""
+
+
+class Refused(Signal):
+    """Raised by an adapter, with the reason, for a combination of options that it cannot offer.
+
+    The case is `unsupported` and the verdict lists the reason. Refusing a core case fails it.
+    """
+
+
+class NotRun(Signal):
+    """The hardware cannot run the case."""
+
+
+class HarnessError(Signal):
+    """The test or the harness is at fault, so the case says nothing about the library."""

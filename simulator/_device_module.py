@@ -143,12 +143,18 @@ def memory_stats(device: _Device = None) -> dict[str, int]:
     return torch.accelerator.memory_stats(_index(device))
 
 
+def _allocated_bytes(device: _Device, statistic: str) -> int:
+    # torch.accelerator flattens and sorts every statistic first, which takes far longer.
+    statistics = torch._C._accelerator_getDeviceStats(_index(device))
+    return int(statistics["allocated_bytes"]["all"][statistic])
+
+
 def memory_allocated(device: _Device = None) -> int:
-    return torch.accelerator.memory_allocated(_index(device))
+    return _allocated_bytes(device, "current")
 
 
 def max_memory_allocated(device: _Device = None) -> int:
-    return torch.accelerator.max_memory_allocated(_index(device))
+    return _allocated_bytes(device, "peak")
 
 
 def memory_reserved(device: _Device = None) -> int:

@@ -50,7 +50,7 @@ void check_allocated(const at::Tensor& tensor) {
 
 HostView::HostView()
     : plain_operators_(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                       c10::autocast_dispatch_keyset) {}
+                       c10::autocast_dispatch_keyset | c10::python_ks) {}
 
 at::Tensor HostView::to_host(const at::Tensor& tensor, Access access) {
   if (!tensor.defined()) {

@@ -12,7 +12,7 @@ enum class Access { kRead, kWrite };
 
 // Shows the device tensors of one operation as CPU tensors on the same memory. Tensors that are
 // the same, or share a storage, still are and do on the host, so torch's overlap checks hold.
-// While a view lives, operators on this thread skip autograd and autocast.
+// While a view lives, operators on this thread skip autograd, autocast and dispatch modes.
 class HostView {
  public:
   HostView();

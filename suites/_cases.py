@@ -1,0 +1,42 @@
+"""Parameter sets with short ids, and the option combinations that several areas run under."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import pytest
+import torch
+
+from fsdp_conformance.harness import Precision, adam, sgd
+
+Arguments = Mapping[str, Any]
+"""Keyword arguments: the fields of `Options` or of `Summon`."""
+
+FP16 = Precision(param=torch.float16, reduce=torch.float16, buffer=torch.float16)
+BF16 = Precision(param=torch.bfloat16, reduce=torch.bfloat16, buffer=torch.bfloat16)
+
+
+def cases(argument: str, **values: object) -> pytest.MarkDecorator:
+    """Run a test once for each value of `argument`; the keywords are the ids."""
+    ids = [name.replace("_", "-") for name in values]
+    return pytest.mark.parametrize(argument, list(values.values()), ids=ids)
+
+
+each_optimizer = cases("optimizer", sgd=sgd, adam=adam)
+
+each_option = cases(
+    "options",
+    plain={},
+    mixed={"precision": FP16},
+    offload={"cpu_offload": True},
+    mixed_offload={"precision": FP16, "cpu_offload": True},
+)
+
+each_destination = cases(
+    "destination",
+    everywhere={},
+    rank0={"rank0_only": True},
+    tocpu={"offload_to_cpu": True},
+    rank0_tocpu={"rank0_only": True, "offload_to_cpu": True},
+)

@@ -1,0 +1,86 @@
+"""Set-ups and checks that the summon clauses share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_conformance.harness import (
+    Situation,
+    Trial,
+    World,
+    assert_same_tensors,
+)
+from fsdp_conformance.models import Nested
+from fsdp_conformance.suites._cases import Arguments
+from fsdp_conformance.suites._checks import (
+    CPU,
+    assert_device,
+    assert_dtype,
+    copies,
+    weights,
+)
+from fsdp_conformance.suites._units import owned
+
+
+def nested(world: World, steps: int = 0, **options: Any) -> Trial:
+    """The nested model after `steps` steps. With none, the library has not been called yet."""
+    trial = world.trial(world.recipe(Nested, Nested.UNITS, **options), watch=True)
+    if steps:
+        trial.train(steps)
+    return trial
+
+
+def edit(trial: Trial, unit: str) -> dict[str, Tensor]:
+    """Inside a summon: change each element of `unit` by its own amount, on all ranks alike."""
+    parameters = owned(trial.probe.parameters(), unit, Nested.UNITS)
+    for weight in parameters.values():
+        weight.detach().add_(torch.linspace(0.1, 0.3, weight.numel()).view_as(weight).to(weight))
+    return copies(parameters)
+
+
+def assert_summoned(world: World, trial: Trial, destination: Arguments) -> Mapping[str, Tensor]:
+    """Inside a summon: check dtypes and devices, and copy the parameters if this rank gets them."""
+    __tracebackhide__ = True
+    if destination.get("rank0_only") and world.rank != 0:
+        return {}
+    parameters = trial.probe.parameters()
+    values = copies(parameters)
+    device = CPU if destination.get("offload_to_cpu") else world.device
+    assert_device(parameters, device, "summoned parameters")
+    assert_dtype(parameters, torch.float32, "summoned parameters")
+    return values
+
+
+def assert_were_weights(summoned: Mapping[str, Tensor], trial: Trial) -> None:
+    """Collective: what was copied in a summon is exactly the model's weights."""
+    __tracebackhide__ = True
+    expected = weights(trial)
+    assert_same_tensors(summoned, {name: expected[name] for name in summoned}, "in the summon")
+
+
+def attempt(
+    world: World, trial: Trial, situation: Situation, log: list[bool]
+) -> Callable[..., None]:
+    """A hook that requires a summon to be refused, and logs that it ran."""
+
+    def hook(*_: object) -> None:
+        log.append(True)
+        with world.refuses(situation), world.summon(trial.sharded):
+            pass
+
+    return hook
+
+
+def assert_same_listing(trial: Trial, prefix: str, recurse: bool) -> None:
+    """Inside a summon: the library lists parameters and buffers as the plain model does."""
+    __tracebackhide__ = True
+    for method in ("named_parameters", "named_buffers"):
+        actual = getattr(trial.sharded, method)(prefix, recurse)
+        plain = dict(getattr(trial.reference.model, method)(prefix, recurse))
+        if (names := [name for name, _ in actual]) != list(plain):
+            raise AssertionError(f"{method} must list {list(plain)}, but lists {names}")
+        assert_same_tensors(dict(actual), plain, method)

@@ -14,7 +14,7 @@ else:
         # `from harness import devices` also comes here first, and must go on to the submodule.
         from importlib.util import find_spec
 
-        if name.startswith("__") and name != "__all__" or find_spec(f"{__name__}.{name}"):
+        if (name.startswith("__") and name != "__all__") or find_spec(f"{__name__}.{name}"):
             raise AttributeError(name)
         try:
             return getattr(import_module(f"{__name__}._public"), name)

@@ -77,13 +77,12 @@ def join(target: Target, index: int, rank: int, size: int, store: str) -> torch.
     backend, device = target.backend, torch.device("cpu")
     if target.device == SIM:
         simulator.install(Path(target.library), len(target.devices) or max(size, SIM_DEVICES))
-        backend = simulator.BACKEND
     if target.device != "cpu":
         device = torch.device(target.device, index)
         torch.accelerator.set_device_index(index)
     dist.init_process_group(
         backend,
-        store=dist.FileStore(store, size),
+        store=torch._C._distributed_c10d.FileStore(store, size),
         rank=rank,
         world_size=size,
         timeout=_NEVER,
@@ -95,7 +94,15 @@ def join(target: Target, index: int, rank: int, size: int, store: str) -> torch.
 
 def side_group() -> dist.ProcessGroup:
     """A group for the harness's CPU tensors, which NCCL would refuse."""
+    threads = Path("/proc/self/task")
+    before = set(threads.iterdir())
     group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=_NEVER)
+    # gloo's socket thread spins on a lock, for a whole time slice if it has preempted the lock's
+    # holder. A batch thread preempts nobody, which matters when ranks outnumber cores.
+    for thread in set(threads.iterdir()) - before:
+        with contextlib.suppress(OSError):
+            if "tcp_loop" in (thread / "comm").read_text():
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
     return group
 
 

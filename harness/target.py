@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 SIM = "sim"
+SIM_BACKEND = "simccl"
 SIM_DEVICES = 8
 """How many simulated devices there are, unless the world is larger."""
 
@@ -46,7 +47,7 @@ class Target:
     @property
     def shares_devices(self) -> bool:
         """Whether several ranks may use one device, which NCCL forbids."""
-        return self.device != SIM and self.backend == "gloo"
+        return self.backend == "gloo"
 
     def devices_for(self, world_size: int) -> int:
         """How many devices a pool leases."""
@@ -87,7 +88,7 @@ def choose(
                 f"sim needs torch's extension slot, which '{machine.vendor_backend}' holds"
             )
         names = [f"sim-{index}" for index in range(sim_devices or 0)]
-        return Target(SIM, "gloo", reason, names, "simulated", build_simulator())
+        return Target(SIM, SIM_BACKEND, reason, names, "simulated", build_simulator())
 
     def real(reason: str) -> Target:
         default = machine.default_backend or "gloo"
@@ -120,11 +121,14 @@ def choose(
 
 
 def _with_backend(target: Target, backend: str, machine: Machine) -> Target:
-    if target.device in (SIM, "cpu") and backend != "gloo":
-        raise TargetError(
-            f"--fsdp-backend={backend} cannot run on {target.device} ({target.reason}), "
-            "which uses gloo"
-        )
+    if target.device in (SIM, "cpu"):
+        # gloo is the way to ask for a backend that needs no GPU of its own, and sim's is one.
+        if backend not in (target.backend, "gloo"):
+            raise TargetError(
+                f"--fsdp-backend={backend} cannot run on {target.device} ({target.reason}), "
+                f"which uses {target.backend}"
+            )
+        return target
     if backend not in machine.backends:
         raise TargetError(
             f"this build of torch has no backend '{backend}'; it has {', '.join(machine.backends)}"

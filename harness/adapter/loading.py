@@ -119,6 +119,6 @@ def _require_capability_methods(
                 )
 
 
-def _leaves(cls: type) -> Iterator[type]:
+def _leaves(cls: type[object]) -> Iterator[type]:
     for child in cls.__subclasses__():
         yield from _leaves(child) if child.__subclasses__() else (child,)

@@ -23,7 +23,8 @@ class Case(pytest.Item):
     def __init__(self, *, test: pytest.Function, size: int, **kwargs: Any) -> None:
         base, _, parameters = test.name.partition("[")
         suffix = f"[{parameters[:-1]}-w{size}]" if parameters else f"[w{size}]"
-        super().__init__(name=base + suffix, **kwargs)
+        nodeid = f"{kwargs['parent'].nodeid}::{base}{suffix}"
+        super().__init__(name=base + suffix, nodeid=nodeid, **kwargs)
         self.test = test
         self.size = size
         self.own_markers.extend(test.own_markers)

@@ -154,7 +154,8 @@ class Runner:
 
     def _command(self, case: Case) -> str:
         settings, target = self._settings, self._stage.hello.target
-        words = ["pytest", self._config.cwd_relative_nodeid(case.nodeid)]
+        file = os.path.relpath(case.path, self._config.invocation_params.dir)
+        words = ["pytest", f"{file}::{case.nodeid.partition('::')[2]}"]
         if case.clause and case.test.module.__name__.startswith("fsdp_conformance."):
             words = ["fsdp-conformance", "run", f"--fsdp-clause={case.case_id}"]
         words += [f"--fsdp-impl={settings.impl}", f"--fsdp-device={target.device}"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import tempfile
+import uuid
 from functools import cached_property
 from pathlib import Path
 
@@ -34,7 +35,7 @@ class Stage:
             debug_rank=settings.debug_rank,
             args=[str(arg) for arg in invocation.args],
             sys_path=[str(entry) for entry in sys.path],
-            scratch=tempfile.mkdtemp(prefix="fsdp-conformance-"),
+            scratch=str(Path(tempfile.gettempdir(), f"fsdp-conformance-{uuid.uuid4().hex}")),
         )
         template = Template(start, str(invocation.dir), settings.timeout)
         self._config.add_cleanup(template.close)

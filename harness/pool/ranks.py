@@ -112,7 +112,7 @@ class Ranks(list[Rank]):
         store, size = os.path.join(self._directory, "store"), len(device_indices)
         self._poller = select.poll()
         self._readers: dict[int, Callable[[], bool]] = {}
-        self._watch(template.channel.fileno(), lambda: template.poll() or True)
+        self._watch(template.channel.fileno(), template.poll)
         for number, index in enumerate(device_indices):
             rank = Rank(template, Fork(number, size, index, store))
             self.append(rank)

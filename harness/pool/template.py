@@ -74,6 +74,7 @@ class Template:
 
     def collect(self, files: Sequence[str]) -> str:
         """Have the test files imported. Returns why each rank must import them itself, if so."""
+        os.mkdir(self.scratch, 0o700)  # Only now, so that a run without cases leaves nothing.
         answer = self._ask(messages.Collect(list(files)))
         assert isinstance(answer, messages.Ready)
         return answer.caveat
@@ -87,14 +88,15 @@ class Template:
         with contextlib.suppress(ConnectionError):
             self.channel.send(messages.Signal(pid, number))
 
-    def poll(self) -> None:
-        """Read what has arrived, noting the ranks that ended."""
+    def poll(self) -> bool:
+        """Read what has arrived, noting the ranks that ended. Raises if the template is gone."""
         if not self.channel.fill():
             raise self._failure(describe_exit(self._process.wait()))
         for message in list(self.channel.inbox):
             if isinstance(message, Exited):
                 self.exits[message.pid] = message.code
                 self.channel.inbox.remove(message)
+        return True
 
     def _ask(self, message: Message, descriptors: Sequence[int] = ()) -> Message:
         with contextlib.suppress(ConnectionError):  # Waiting for the answer finds out why.

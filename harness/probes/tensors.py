@@ -21,7 +21,7 @@ def has_storage(tensor: Tensor) -> bool:
 
 def guard_repr() -> None:
     """Keep `repr`, which pytest calls on a failed assertion, from reading freed memory."""
-    plain = Tensor.__repr__
+    plain: Any = Tensor.__repr__
 
     def guarded(self: Tensor, **kwargs: Any) -> str:
         try:
@@ -32,4 +32,4 @@ def guard_repr() -> None:
             return f"tensor(<freed>, size={tuple(self.shape)}, dtype={self.dtype})"
         return str(plain(self, **kwargs))
 
-    Tensor.__repr__ = guarded  # type: ignore[method-assign]
+    Tensor.__repr__ = guarded  # type: ignore[assignment]

@@ -37,7 +37,7 @@ _MOST_WARNINGS = 50
 _MOST_LOG = 32_000
 
 # What pytest's own process does for the run, a rank must not do again.
-_NEUTRAL_OPTIONS = {
+_NEUTRAL_OPTIONS: dict[str, object] = {
     "numprocesses": None,
     "dist": "no",
     "tx": [],

@@ -199,14 +199,19 @@ class TorchLikeSharded(ShardedModule):
             for name, weight in self.module.named_parameters()
             if weight.grad is not None
         }
-        grads = {}
+        grads: dict[str, Tensor] = {}
+        groups: dict[dist.ProcessGroup, list[dict[str, Tensor]]] = {}
         for path, unit in self.units.items():
-            if (flat := unit._flat_param) is not None:
-                grads.update(self._join(f"{path}." if path else "", unit, flat, local))
+            if (flat := unit._flat_param) is None:
+                continue
+            if (group := unit.process_group) not in groups:
+                groups[group] = [local] * group.size()
+                dist.all_gather_object(groups[group], local, group=group)
+            grads.update(self._join(f"{path}." if path else "", flat, groups[group], local))
         return grads | local
 
     def _join(
-        self, prefix: str, unit: Any, flat: Any, local: dict[str, Tensor]
+        self, prefix: str, flat: Any, ranks: list[dict[str, Tensor]], local: dict[str, Tensor]
     ) -> Iterator[tuple[str, Tensor]]:
         """Take one unit's shards out of `local`, and yield its whole gradients."""
         shapes = {
@@ -218,10 +223,8 @@ class TorchLikeSharded(ShardedModule):
         else:
             stored = {f"{prefix}_flat_param": sum(sizes)}
         mine = {name: local.pop(name).flatten() for name in stored if name in local}
-        ranks = [mine] * unit.process_group.size()
-        dist.all_gather_object(ranks, mine, group=unit.process_group)
         for name, size in stored.items():
-            if not (shards := [each[name] for each in ranks if name in each]):
+            if not (shards := [each[name].flatten() for each in ranks if name in each]):
                 continue
             is_whole = name in mine and len(mine[name]) >= size
             whole = (mine[name] if is_whole else torch.cat(shards))[:size]
@@ -230,6 +233,13 @@ class TorchLikeSharded(ShardedModule):
             else:
                 for (each, shape), piece in zip(shapes.items(), whole.split(sizes), strict=True):
                     yield each, piece.view(shape)
+
+    def close(self) -> None:
+        # A flat parameter refers to its modules, and their views of it refer back through
+        # autograd's C++ objects. The garbage collector cannot see that cycle.
+        for unit in self.units.values():
+            if (flat := unit._flat_param) is not None:
+                vars(flat).clear()
 
     def summon(self, request: Summon) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = self.fsdp.summon_full_params(

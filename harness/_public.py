@@ -19,12 +19,13 @@ from fsdp_conformance.harness.clauses import Level, clause, min_world_size, worl
 from fsdp_conformance.harness.judge.compare import assert_close, assert_same_tensors, precondition
 from fsdp_conformance.harness.judge.optimizers import adam, adamw, momentum, sgd
 from fsdp_conformance.harness.judge.trial import Pass, Trial, default_loss
-from fsdp_conformance.harness.probes.collectives import Collective, record_collectives
+from fsdp_conformance.harness.probes.collectives import record_collectives
 from fsdp_conformance.harness.probes.forward import ForwardProbe, Seen
 from fsdp_conformance.harness.probes.model import ModelProbe
 from fsdp_conformance.harness.probes.tensors import has_storage
 from fsdp_conformance.harness.signals import Refused
 from fsdp_conformance.harness.testcase import TestCase
+from fsdp_conformance.harness.wire import Collective
 from fsdp_conformance.harness.world import World
 
 __all__ = [

@@ -202,6 +202,6 @@ def test_conflict_refused(fsdp_world: World, conflict: str, spell: Spelling, cul
         module, device_id = world.seeded(Nested)().to(world.device), wrong
 
     with world.refuses(Situation.DEVICE_CONFLICT) if guilty else nullcontext():
-        world.wrap(module, device_id=spell(device_id))
+        world.manage(world.wrap(module, device_id=spell(device_id)), world.recipe(lambda: module))
 
     world.trial(world.recipe(Nested, Nested.UNITS)).train(1)

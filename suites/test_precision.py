@@ -63,7 +63,7 @@ def test_forward_dtypes(fsdp_world: World, param: Dtype, reduce: Dtype, buffer: 
     masters: Mapping[str, Tensor] = copies(dict(plain.named_parameters()))
 
     for _ in range(2):
-        trial.train(1)
+        forward = trial.forward()
 
         assert_used(trial, masters, "forward")
         for name, seen in trial.probe.used_buffers().items():
@@ -71,6 +71,8 @@ def test_forward_dtypes(fsdp_world: World, param: Dtype, reduce: Dtype, buffer: 
             expected = original.to(buffer) if buffer and original.is_floating_point() else original
             assert_dtype({name: seen}, expected.dtype, "the buffer in forward")
             assert_same_tensors({name: seen.value}, {name: expected}, "wrong buffer in forward")
+        trial.backward(forward)
+        trial.finish_step()
         masters = weights(trial)
 
 
@@ -136,8 +138,9 @@ def test_exact_gradients(fsdp_world: World, param: Dtype, reduce: Dtype, offload
 def test_master_weights(fsdp_world: World, dtype: torch.dtype, offload: bool) -> None:
     """The optimizer must get fp32 gradients and update fp32 master weights, which must never pass
     through the low precision."""
-    options = {"precision": Precision(dtype, dtype, dtype), "cpu_offload": offload}
-    trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS, **options))
+    precision = Precision(dtype, dtype, dtype)
+    recipe = fsdp_world.recipe(Nested, Nested.UNITS, precision=precision, cpu_offload=offload)
+    trial = fsdp_world.trial(recipe)
     expected = {name: nn.Parameter(weight) for name, weight in weights(trial).items()}
     optimizer = trial.recipe.build_optimizer(expected.items())
 
@@ -151,7 +154,10 @@ def test_master_weights(fsdp_world: World, dtype: torch.dtype, offload: bool) ->
             weight.grad = grads[name]
         optimizer.step()
     rounding = dict.fromkeys(expected, 4 * torch.finfo(SINGLE).eps)
-    assert_same_tensors(weights(trial), expected, "the masters lost precision", rounding)
+    state = trial.sharded.full_state()
+    masters = {name: state[name] for name in expected}
+    assert_same_tensors(masters, expected, "the masters lost precision", rounding)
+    trial.check_state(state)
 
 
 @clause("precision.casts_inputs", Level.OPTIONAL, needs=[MIXED, Capability.CASTS_INPUTS])
@@ -240,20 +246,20 @@ def test_resnet50(fsdp_world: World) -> None:
 
 
 @clause("precision.batch_norm_training", Level.OPTIONAL, needs=FULL_NORMS)
-@cases("policy", by_size=SizePolicy(300), by_class=ClassPolicy((nn.Conv2d,)))
 @each_norm
 @each_low
-def test_batch_norm_training(
-    fsdp_world: World, dtype: torch.dtype, norm: Norm, policy: Policy
-) -> None:
+def test_batch_norm_training(fsdp_world: World, dtype: torch.dtype, norm: Norm) -> None:
     """Under a wrap policy and mixed precision, batch norms must compute in fp32 and all else in the
     low precision. Outputs, gradients and running statistics must match the reference, and so must
     the output in evaluation."""
-    trial = narrow(fsdp_world, norm, dtype, policy)
+    trial = narrow(fsdp_world, norm, dtype, SizePolicy(300))
 
-    trial.train(2)
+    for _ in range(2):
+        forward = trial.forward()
+        assert_only_norms_are_fp32(trial.probe, dtype)
+        trial.backward(forward)
+        trial.finish_step()
 
-    assert_only_norms_are_fp32(trial.probe, dtype)
     trial.set_mode(training=False)
     with torch.no_grad():
         trial.forward()
@@ -267,14 +273,14 @@ def test_running_statistics(fsdp_world: World, dtype: torch.dtype, norm: Norm) -
     """Under mixed precision a batch norm's running statistics must follow, to fp32 accuracy, from
     the inputs that it got: this rank's for BatchNorm, and all ranks' for SyncBatchNorm."""
     world = fsdp_world
-    trial = narrow(world, norm, dtype, SizePolicy(300))
+    trial = narrow(world, norm, dtype, ClassPolicy((nn.Conv2d,)))
     plain = trial.recipe.model().double()
 
     for _ in range(2):
         trial.backward(trial.forward())
-        trial.step()
-        trial.zero_grad()
+        trial.finish_step()
 
+        assert_only_norms_are_fp32(trial.probe, dtype)
         expected = {}
         for path in norms(trial.probe):
             x = trial.probe.forwards[path].inputs[0].value.cpu().double()

@@ -86,4 +86,7 @@ def test_outer_parameters(fsdp_world: World) -> None:
 
     with world.may_refuse(Situation.REWRAP_WITH_OUTER_PARAMETERS):
         trial.adopt(world.manage(world.wrap(trial.model), trial.recipe))
-        trial.train(2)
+        trial.backward(trial.forward())
+        trial.check_state()
+        trial.finish_step()
+        trial.train(1)

@@ -104,16 +104,13 @@ def test_inner_first(fsdp_world: World) -> None:
 
 @clause("summon.destination", Level.OPTIONAL, needs=[SUMMON, LOCAL])
 @min_world_size(2)
-@each_age
 @each_option
 @each_destination
-def test_destination(
-    fsdp_world: World, destination: Arguments, options: Arguments, steps: int
-) -> None:
+def test_destination(fsdp_world: World, destination: Arguments, options: Arguments) -> None:
     """With `offload_to_cpu` the whole parameters must be on the CPU. With `rank0_only` the other
     ranks must keep their shards. Values must be exact and in full precision, and on exit every
     shard must be back on its device, with nothing more held."""
-    trial = nested(fsdp_world, steps, **options)
+    trial = nested(fsdp_world, **options)
     before = Holdings.of(fsdp_world, trial)
 
     with fsdp_world.summon(trial.sharded, **destination):

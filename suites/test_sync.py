@@ -149,12 +149,12 @@ def test_off_by_default(fsdp_world: World, units: Sequence[str]) -> None:
     with record_collectives() as wire:
         trial = world.trial(world.recipe(own, units))
 
+    sent = [str(each) for each in wire if each.op in ("broadcast", "scatter")]
+    assert not sent, f"wrapping issued {sent}"
     assert_same_tensors(trial.probe.buffers(), dict(own().named_buffers()), "this rank's buffers")
     for name, shard in copies(shards(trial.sharded, ["", *units])).items():
         foreign = int((~torch.isin(shard, values) & (shard != 0)).sum())
         assert not foreign, f"{name} has {foreign} elements that are not this rank's own"
-    sent = [str(each) for each in wire if each.op in ("broadcast", "scatter")]
-    assert not sent, f"wrapping issued {sent}"
     # The model that trains is pieced together from all the ranks' shards.
     state = trial.sharded.full_state()
     trial.expect({name: state[name] for name in trial.reference.masters})

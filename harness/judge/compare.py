@@ -56,6 +56,8 @@ def difference(actual: object, expected: Tensor, tolerance: float = 0.0) -> str 
     if not has_storage(actual):
         return "its storage is freed"
     got, want = (each.detach().cpu().double().reshape(-1) for each in (actual, expected))
+    if not len(want) or float(torch.dist(got, want, torch.inf)) <= tolerance:
+        return None
     error = (got - want).abs()
     wrong = ~((error <= tolerance) | (got == want))
     if not wrong.any():

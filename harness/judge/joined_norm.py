@@ -24,6 +24,9 @@ class _SumOverRanks(torch.autograd.Function):
         return ctx.total(grad), None
 
 
+_sum_over_ranks: Callable[[Tensor, Total], Tensor] = _SumOverRanks.apply
+
+
 def join_batch_norms(model: nn.Module, total: Total) -> None:
     """Make each SyncBatchNorm in `model` compute from the definition, on any device."""
     for module in model.modules():
@@ -36,10 +39,10 @@ def _normalise(norm: Any, total: Total, batch: Tensor) -> Tensor:
     mean, variance = norm.running_mean, norm.running_var
     if norm.training:
         rows = x.reshape(-1, x.shape[-1])
-        sums = _SumOverRanks.apply(torch.cat([rows.sum(0), rows.new_full([1], len(rows))]), total)
+        sums = _sum_over_ranks(torch.cat([rows.sum(0), rows.new_full([1], len(rows))]), total)
         count = float(sums[-1].detach())
         mean = sums[:-1] / count
-        variance = _SumOverRanks.apply((rows - mean).square().sum(0), total) / count
+        variance = _sum_over_ranks((rows - mean).square().sum(0), total) / count
         with torch.no_grad():
             norm.running_mean.lerp_(mean, norm.momentum)
             norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fsdp_conformance.harness.adapter.recipe import Precision, Recipe
 from fsdp_conformance.harness.judge.joined_norm import Total, join_batch_norms
 from fsdp_conformance.harness.judge.structures import map_tensors
+from fsdp_conformance.harness.judge.tolerance import magnitude
 
 
 def under(name: str, paths: Sequence[str]) -> bool:
@@ -42,6 +43,8 @@ class Replica:
         self._managed = [
             name for name in self.masters if not (under(name, local) or recipe.ignores(name))
         ]
+        self.terms = dict.fromkeys(self.masters, 0.0)
+        """The size of what was summed into each gradient, over ranks and backward passes."""
         self._recipe = recipe
         self.reset_optimizer()
         self._lower_precision()
@@ -71,18 +74,19 @@ class Replica:
         return map_tensors(inputs, copy)
 
     def local_grads(self) -> Tensor:
-        """The managed gradients of the last backward as one vector, after a flag for each."""
+        """The managed gradients of the last backward as one vector, after flags and sizes."""
         weights = [self._working[name] for name in self._managed]
         pieces = [torch.tensor([float(weight.grad is not None) for weight in weights])]
-        for weight in weights:
-            grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            pieces.append(grad.to(self._precision.reduce or grad.dtype).flatten().cpu())
+        grads = [torch.zeros_like(each) if each.grad is None else each.grad for each in weights]
+        grads = [grad.to(self._precision.reduce or grad.dtype).flatten().cpu() for grad in grads]
+        pieces += [torch.tensor([magnitude(grad) for grad in grads]), *grads]
         return torch.cat([piece.double() for piece in pieces])
 
     def accumulate(self, mean: Tensor) -> None:
         """Add the mean of the ranks' `local_grads`, and the unmanaged gradients, to the masters."""
         sizes = [self._working[name].numel() for name in self._managed]
-        used, *pieces = mean.split([len(sizes), *sizes])
+        used, magnitudes, *pieces = mean.split([len(sizes), len(sizes), *sizes])
+        terms = dict(zip(self._managed, magnitudes.tolist(), strict=True))
         grads = {name: weight.grad for name, weight in self._working.items()}
         for name, flag, piece in zip(self._managed, used.tolist(), pieces, strict=True):
             dtype = self._precision.reduce or self._working[name].dtype
@@ -91,6 +95,7 @@ class Replica:
             master = self.masters[name]
             self._working[name].grad = None
             if grad is not None:
+                self.terms[name] += terms[name] if name in terms else magnitude(grad)
                 grad = grad.to(master.device, master.dtype, copy=True).view_as(master)
                 master.grad = grad if master.grad is None else master.grad + grad
 
@@ -102,6 +107,7 @@ class Replica:
     def zero_grad(self, set_to_none: bool) -> None:
         if self.optimizer:
             self.optimizer.zero_grad(set_to_none=set_to_none)
+        self.terms = dict.fromkeys(self.terms, 0.0)
 
     def load(self, values: Mapping[str, Tensor]) -> None:
         """Overwrite these entries of `state`."""

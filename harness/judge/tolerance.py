@@ -16,7 +16,7 @@ LOOSEST = 0.25
 
 
 def magnitude(tensor: Tensor) -> float:
-    return float(tensor.detach().abs().max()) if tensor.numel() else 0.0
+    return float(torch.linalg.vector_norm(tensor.detach(), torch.inf)) if tensor.numel() else 0.0
 
 
 def tolerances(

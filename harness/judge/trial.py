@@ -73,7 +73,8 @@ class Trial:
         dtypes = (precision.param, precision.reduce, precision.buffer, torch.float32)
         self._eps = max(torch.finfo(dtype).eps for dtype in dtypes if dtype)
         self._start = {name: value.clone() for name, value in self.reference.state().items()}
-        self._grad_scales = dict.fromkeys(self.reference.masters, 0.0)
+        self._travel: dict[str, float] = {}
+        """How far each weight would have moved, had no gradients or steps cancelled."""
         self._batches = 0
         self._steps = 0
 
@@ -93,7 +94,7 @@ class Trial:
         given = map_tensors((args or (() if kwargs else self.batch()), kwargs), self._lower)
         inputs = [replica.place(given) for replica in (self.twin, *self._replicas)]
         fed = [map_tensors(inputs[0], self.feed), *inputs[1:]]
-        calls = (self.sharded.forward, self.reference.model, self.twin.model)
+        calls: list[Any] = [self.sharded.forward, self.reference.model, self.twin.model]
         outputs = [call(*a, **k) for call, (a, k) in zip(calls, fed, strict=True)]
         self.check(outputs, "output")
         return Pass(inputs, outputs)
@@ -115,9 +116,6 @@ class Trial:
         self.sharded.backward(losses[0])
         losses[1].backward()
         losses[2].backward()
-        for name, weight in self.reference.model.named_parameters():
-            if weight.grad is not None:
-                self._grad_scales[name] += magnitude(weight.grad)
         local = torch.stack([replica.local_grads() for replica in self._replicas])
         for replica, total in zip(self._replicas, self._total(local), strict=True):
             replica.accumulate(total / len(self._members))
@@ -127,8 +125,14 @@ class Trial:
 
     def step(self) -> None:
         self.sharded.step()
+        before = {name: each.detach().clone() for name, each in self.reference.masters.items()}
         for replica in self._replicas:
             replica.step()
+        grads = self.reference.grads()
+        for name, scale in self._gradient_scales().items():
+            size = magnitude(grads[name])
+            moved = magnitude(self.reference.masters[name].detach() - before[name])
+            self._travel[name] = self._travel.get(name, 0.0) + moved * (scale / size if size else 1)
         self._steps += 1
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -136,7 +140,6 @@ class Trial:
         self.sharded.zero_grad(set_to_none)
         for replica in self._replicas:
             replica.zero_grad(set_to_none)
-        self._grad_scales = dict.fromkeys(self._grad_scales, 0.0)
 
     def set_mode(self, training: bool) -> None:
         self.sharded.train(training)
@@ -173,6 +176,7 @@ class Trial:
             replica.load(values)
         state = self.reference.state()
         self._start.update({name: state[name].clone() for name in values})
+        self._travel.update(dict.fromkeys(values, 0.0))
 
     def check(self, values: Sequence[Any], what: str) -> None:
         """Compare the tensors in the library's, the reference's and the twin's `values`."""
@@ -188,13 +192,7 @@ class Trial:
         if derived and derived.rate is None:
             return
         reference, state = self.reference.grads(), self.reference.state()
-        scales = {
-            name: max(self._grad_scales[name], magnitude(grad)) for name, grad in reference.items()
-        }
-        # A gradient that cancels to nothing still carries the rounding of its larger terms.
-        floor = 0.01 * max(scales.values(), default=0.0)
-        scales = {name: scale and max(scale, floor) for name, scale in scales.items()}
-        allowed = self._allowed(reference, self.twin.grads(), scales)
+        allowed = self._allowed(reference, self.twin.grads(), self._gradient_scales())
         if derived and derived.rate:
             for name in allowed:
                 allowed[name] += 2 * SINGLE * magnitude(state[name]) / derived.rate
@@ -204,14 +202,21 @@ class Trial:
                 actual[name] = grad
         self._compare(actual, reference, allowed, "gradients")
 
+    def _gradient_scales(self) -> dict[str, float]:
+        scales = self.reference.terms
+        # A gradient that cancels to nothing still carries the rounding of its larger terms.
+        floor = 0.01 * max(scales.values(), default=0.0)
+        return {name: scale and max(scale, floor) for name, scale in scales.items()}
+
     def check_state(self, actual: Mapping[str, Tensor] | None = None) -> Mapping[str, Tensor]:
         """Compare and return weights and buffers: the library's `full_state`, or `actual`."""
         __tracebackhide__ = True
         reference, twin = self.reference.state(), self.twin.state()
         start = self._start
         moved = {
-            name: magnitude(value.double() - start[name].double())
+            name: max(magnitude(value - start[name]), self._travel.get(name, 0.0))
             for name, value in reference.items()
+            if value.is_floating_point()
         }
         actual = self.sharded.full_state() if actual is None else actual
         self._compare(actual, reference, self._allowed(reference, twin, moved), "state")

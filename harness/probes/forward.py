@@ -33,7 +33,7 @@ class ForwardProbe:
     """Records, from inside one module's `forward`, its own parameters, buffers and inputs.
 
     Attach it to the plain module, before the library gets it. It fails a forward whose parameters
-    are freed, which could otherwise crash the rank.
+    are sharded or freed, which could otherwise crash the rank.
     """
 
     def __init__(self, module: nn.Module, *, values: bool = False) -> None:
@@ -41,7 +41,7 @@ class ForwardProbe:
         self.parameters: dict[str, Seen] = {}
         self.buffers: dict[str, Seen] = {}
         self.inputs: list[Seen] = []
-        self._sizes = {name: p.numel() for name, p in module.named_parameters(recurse=False)}
+        self._shapes = {name: p.shape for name, p in module.named_parameters(recurse=False)}
         self._used: dict[str, Tensor] = {}
         buffers = [name for name, _ in module.named_buffers(recurse=False)]
         plain = module.forward
@@ -54,18 +54,20 @@ class ForwardProbe:
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             self.calls += 1
-            self._used = {name: getattr(module, name) for name in self._sizes}
+            self._used = {name: getattr(module, name) for name in self._shapes}
+            if cut := [name for name, p in self._used.items() if p.shape != self._shapes[name]]:
+                raise AssertionError(f"{type(module).__name__}.{cut[0]} is sharded during forward")
             self.parameters = {name: see(name, value) for name, value in self._used.items()}
             self.buffers = {name: see(name, getattr(module, name)) for name in buffers}
             self.inputs = [see(*each) for each in named_tensors((args, kwargs), "input").items()]
             return plain(*args, **kwargs)
 
-        module.forward = forward  # type: ignore[method-assign]
+        module.forward = forward
 
     @property
     def gathered(self) -> bool:
         """Whether any parameter that the last forward used is still whole and in memory."""
         return any(
-            value.numel() == self._sizes[name] and has_storage(value)
+            value.numel() == self._shapes[name].numel() and has_storage(value)
             for name, value in self._used.items()
         )

@@ -1,0 +1,28 @@
+"""A pytest plugin that runs each fault against the cases it aims at, all in one session."""
+
+import pytest
+from planting import Patcher, aims
+
+
+def pytest_generate_tests(metafunc):
+    mark = metafunc.definition.get_closest_marker("fsdp_clause")
+    if aimed := [aim for aim in aims() if mark and aim.clause == mark.args[0].id]:
+        ids = [f"@{aim.fault}@" for aim in aimed]
+        metafunc.parametrize("planted", aimed, ids=ids, indirect=True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    chosen = {}
+    for item in items:
+        callspec = getattr(item, "callspec", None)
+        aim = callspec and callspec.params.get("planted")
+        if aim and aim.case in callspec.id.replace(f"@{aim.fault}@", ""):
+            chosen.setdefault(aim, item)
+    items[:] = chosen.values()
+
+
+@pytest.fixture(autouse=True)
+def planted(request, monkeypatch):
+    """Like every fixture of a case, this runs on the ranks."""
+    request.param.plant(Patcher(monkeypatch))

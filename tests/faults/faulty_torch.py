@@ -1,0 +1,24 @@
+"""An adapter for torch's FSDP with a fault planted.
+
+    FSDP_FAULT=<a fault's name> pytest --fsdp-impl=tests/faults/faulty_torch.py:FaultyTorch
+
+shows all the clauses that one fault fails. Without the variable, `fault_plugin` plants them.
+"""
+
+import os
+
+import pytest
+from planting import Patcher, aims
+
+from fsdp_conformance.adapters.torch_fsdp1 import TorchAdapter
+
+
+class FaultyTorch(TorchAdapter):
+    name = "faulty-torch"
+    deviations = None
+
+    def __init__(self):
+        super().__init__()
+        if name := os.environ.get("FSDP_FAULT"):
+            plants = {aim.fault: aim.plant for aim in aims()}
+            plants[name](Patcher(pytest.MonkeyPatch()))

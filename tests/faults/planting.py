@@ -1,0 +1,107 @@
+"""The catalogue of quiet faults in torch's FSDP, and the tools to plant them.
+
+To add faults, write a file `planted_<area>.py` beside this one. In it, each function under
+`caught_by` is a fault: it takes a `Patcher`, and its docstring says what goes wrong.
+"""
+
+import functools
+import importlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch.distributed as dist
+
+
+@dataclass(frozen=True)
+class Aim:
+    """One case that a fault must fail."""
+
+    plant: object
+    clause: str
+    case: str
+    """A part of the case's parameter ids. The first case that has it runs."""
+    message: str
+    """A regular expression that the failure must match."""
+
+    @property
+    def fault(self):
+        return self.plant.__name__
+
+
+_aims = []
+
+
+def caught_by(clause, case, message):
+    def register(plant):
+        _aims.append(Aim(plant, clause, case, message))
+        return plant
+
+    return register
+
+
+@functools.cache
+def aims():
+    for path in sorted(Path(__file__).parent.glob("planted_*.py")):
+        importlib.import_module(path.stem)
+    return tuple(_aims)
+
+
+def on_last_rank():
+    return dist.get_rank() == dist.get_world_size() - 1
+
+
+class Patcher:
+    """Decorators that change one of FSDP's functions or methods until `monkeypatch` is undone."""
+
+    def __init__(self, monkeypatch):
+        self._monkeypatch = monkeypatch
+
+    def around(self, owner, name):
+        """Call the decorated function in its place, with the original as the first argument."""
+
+        def install(replacement):
+            original = getattr(owner, name)
+
+            def patched(*args, **kwargs):
+                return replacement(original, *args, **kwargs)
+
+            if isinstance(owner, type):
+                static = isinstance(vars(owner).get(name), staticmethod)
+                self._monkeypatch.setattr(owner, name, staticmethod(patched) if static else patched)
+                return
+            # FSDP's modules import each other's functions by name.
+            for title, module in list(sys.modules.items()):
+                if (
+                    title.startswith("torch.distributed.fsdp")
+                    and vars(module).get(name) is original
+                ):
+                    self._monkeypatch.setattr(module, name, patched)
+
+        return install
+
+    def before(self, owner, name):
+        """Call the decorated function first, with the same arguments."""
+
+        def install(extra):
+            @self.around(owner, name)
+            def _(original, *args, **kwargs):
+                extra(*args, **kwargs)
+                return original(*args, **kwargs)
+
+        return install
+
+    def after(self, owner, name):
+        """Call the decorated function afterwards, with the same arguments."""
+
+        def install(extra):
+            @self.around(owner, name)
+            def _(original, *args, **kwargs):
+                result = original(*args, **kwargs)
+                extra(*args, **kwargs)
+                return result
+
+        return install
+
+    def skip(self, owner, name):
+        self.around(owner, name)(lambda original, *args, **kwargs: None)

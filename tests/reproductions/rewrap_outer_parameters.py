@@ -1,0 +1,35 @@
+"""A trained module with parameters outside its inner unit is wrapped again.
+
+Arguments: rank, world size, and a path for the rendezvous file.
+"""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+rank, size = int(sys.argv[1]), int(sys.argv[2])
+dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+
+
+def look(layer, inputs):
+    # Computing with a freed weight could crash the process, so stop short of it.
+    weight = layer.weight
+    raise LookupError(f"shape {tuple(weight.shape)}, {weight.untyped_storage().nbytes()} bytes")
+
+
+for original in (False, True):
+    options = {"device_id": torch.device("cpu"), "use_orig_params": original}
+    model = nn.Sequential(nn.Linear(4, 4), FSDP(nn.Linear(4, 4), **options))
+    FSDP(model, **options)(torch.ones(4)).sum().backward()
+    again = FSDP(model, **options)
+    model[0].register_forward_pre_hook(look)
+    try:
+        again(torch.ones(4))
+    except LookupError as seen:
+        print(f"use_orig_params={original}: the outer weight in forward has {seen}")
+    if size == 1:
+        print(f"use_orig_params={original}: state dict {list(again.state_dict())}")
+dist.destroy_process_group()

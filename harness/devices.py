@@ -94,12 +94,10 @@ def join(target: Target, index: int, rank: int, size: int, store: str) -> torch.
 
 def side_group() -> dist.ProcessGroup:
     """A group for the harness's CPU tensors, which NCCL would refuse."""
-    threads = Path("/proc/self/task")
-    before = set(threads.iterdir())
     group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=_NEVER)
-    # gloo's socket thread spins on a lock, for a whole time slice if it has preempted the lock's
-    # holder. A batch thread preempts nobody, which matters when ranks outnumber cores.
-    for thread in set(threads.iterdir()) - before:
+    # gloo's socket threads spin on a lock, for a whole time slice if they have preempted its
+    # holder. A batch thread preempts nobody, which matters when threads outnumber cores.
+    for thread in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
             if "tcp_loop" in (thread / "comm").read_text():
                 os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))

@@ -154,7 +154,6 @@ class Done:
     """Text, file and line."""
     snapshots: list[tuple[str, int, str, bool]] = field(default_factory=list)
     """File, line and value of each expecttest snapshot under acceptance, and if it changed."""
-    log: str = ""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import pytest
@@ -15,6 +16,22 @@ _BORROWED = ("obj", "function", "cls", "module", "callspec", "fixturenames", "or
 
 class CaseFailed(Exception):
     """Carries the text of a failure that happened on the ranks."""
+
+
+class _Hooks:
+    """A file's hooks without pytest's log capture, which costs more than the rest of a case.
+
+    Nothing is logged here during a case: the ranks' logs come with their output.
+    """
+
+    def __init__(self, plugins: pytest.PytestPluginManager, hooks: object) -> None:
+        self._plugins = plugins
+        foreign_conftests = getattr(hooks, "remove_mods", ())
+        self._without = [*foreign_conftests, *filter(None, [plugins.get_plugin("logging-plugin")])]
+
+    def __getattr__(self, name: str) -> Any:
+        vars(self)[name] = hook = self._plugins.subset_hook_caller(name, self._without)
+        return hook
 
 
 class Case(pytest.Item):
@@ -42,6 +59,10 @@ class Case(pytest.Item):
         if name in _BORROWED:
             return getattr(self.test, name)
         raise AttributeError(name)
+
+    @cached_property
+    def ihook(self) -> Any:
+        return _Hooks(self.config.pluginmanager, self.session.gethookproxy(self.path))
 
     def runtest(self) -> None:
         assert self.run

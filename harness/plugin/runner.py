@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import re
@@ -59,7 +60,7 @@ class Runner:
             die_with_parent(os.getppid())  # Or a killed controller would leave ranks running.
         _ = self._stage.template
         if not self._config.pluginmanager.has_plugin("dsession"):
-            importlib.import_module("torch")  # Tests need it, and the template is busy with it too.
+            _import_torch()  # The tests need it, and the template is busy with it meanwhile.
         _ = self._stage.deviations
 
     def pytest_collection_finish(self) -> None:
@@ -223,6 +224,18 @@ class Runner:
             item.user_properties += [("fsdp_case", record.id), ("fsdp_status", record.status)]
             call.excinfo = None  # --pdb has stopped on the rank; here there is nothing to see.
         return report
+
+
+def _import_torch() -> None:
+    """Import torch out of the garbage collector's sight, which saves a second of a short run."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        importlib.import_module("torch")
+        gc.freeze()
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _apply_level(case: Case, outcome: Outcome) -> Outcome:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fsdp_conformance.harness.messages import Done, Run
-from fsdp_conformance.harness.pool.diagnosis import Outcome, is_echo
+from fsdp_conformance.harness.pool.diagnosis import Outcome
 from fsdp_conformance.harness.pool.leases import Lease
 from fsdp_conformance.harness.pool.ranks import Rank, Ranks
 from fsdp_conformance.harness.pool.template import Template, TemplateError
@@ -120,6 +120,4 @@ def _take_output(ranks: Ranks) -> dict[str, str]:
     for rank in ranks:
         output[f"stdout rank {rank.number}"] = rank.stdout.take()
         output[f"stderr rank {rank.number}"] = rank.stderr.take()
-        if rank.done and not (rank.ended and is_echo(rank.ended)):
-            output[f"log rank {rank.number}"] = rank.done.log
     return {title: text for title, text in output.items() if text}

@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -61,7 +62,7 @@ class Baseline:
         groups = distributed_c10d._world.pg_map
         if not self._groups.issubset(groups):
             return "the case destroyed the harness's process groups"
-        self._destroy([group for group in groups if group not in self._groups])
+        destroyed = self._destroy([group for group in groups if group not in self._groups])
         if torch._C._len_torch_function_stack():
             torch.set_default_device(None)
         for get, put, value in self._settings:
@@ -76,6 +77,8 @@ class Baseline:
         if len(sys.modules) != self._modules:  # Late imports would slow every later collection.
             self._modules = len(sys.modules)
             gc.freeze()
+        if any(group() is not None for group in destroyed):
+            return "the library keeps a process group that the case created"
         if devices.release_memory(self._device) > self._allocated:
             return "the case left memory allocated on the device"
         if self._leftovers() != self._traces:
@@ -89,13 +92,14 @@ class Baseline:
             numpy.random.seed(self._seed % 2**32)
 
     @staticmethod
-    def _destroy(groups: list[dist.ProcessGroup]) -> None:
+    def _destroy(groups: list[dist.ProcessGroup]) -> list[weakref.ref[dist.ProcessGroup]]:
         # Newest first on every rank: for NCCL, destroying a group can be collective.
         for group in reversed(groups):
             collectives.forget(group)
             dist.destroy_process_group(group)
         if groups and "torch.distributed.tensor" in sys.modules:
             _clear_dtensor_caches()
+        return [weakref.ref(group) for group in groups]
 
     @staticmethod
     def _leftovers() -> tuple[object, ...]:

@@ -27,6 +27,7 @@ from fsdp_conformance.harness.processes import item_key
 from fsdp_conformance.harness.rank import endings, snapshots
 from fsdp_conformance.harness.rank.debugger import Debugger
 from fsdp_conformance.harness.rank.forking import Birth, report_stacks
+from fsdp_conformance.harness.rank.logs import Logs
 from fsdp_conformance.harness.rank.resets import Baseline
 from fsdp_conformance.harness.status import Status
 from fsdp_conformance.harness.target import Target
@@ -34,7 +35,6 @@ from fsdp_conformance.harness.wire import Collective
 from fsdp_conformance.harness.world import World
 
 _MOST_WARNINGS = 50
-_MOST_LOG = 32_000
 
 # What pytest's own process does for the run, a rank must not do again.
 _NEUTRAL_OPTIONS: dict[str, object] = {
@@ -98,7 +98,6 @@ class Worker:
         self._order: Run | None = None
         self._ended = False
         self._warnings: dict[tuple[str, str, int], None] = {}
-        self._log = ""
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
@@ -137,6 +136,7 @@ class Worker:
         order = self._birth.order
         report_stacks(self._birth.files)
         config._tmp_path_factory._given_basetemp = Path(f"{order.store}-rank{order.rank}")
+        self._logs = Logs(config)
         self._debugger = Debugger(self._birth.channel, order.rank, self._start.debug_rank)
         self._device = devices.join(
             self._target, order.device_index, order.rank, order.size, order.store
@@ -152,15 +152,16 @@ class Worker:
             message = channel.receive()
             if isinstance(message, Run):
                 self._run(message)
-                channel.send(Done(list(self._warnings), snapshots.take(), self._log))
+                channel.send(Done(list(self._warnings), snapshots.take()))
             elif isinstance(message, Settle):
                 if reporter := config.pluginmanager.get_plugin("terminalreporter"):
                     reporter.stats.clear()
                 channel.send(Ready(self._baseline.restore()))
 
     def _run(self, order: Run) -> None:
-        self._order, self._ended, self._warnings, self._log = order, False, {}, ""
+        self._order, self._ended, self._warnings = order, False, {}
         if item := self._items.get(order.key):
+            self._logs.prepare(item)
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
             return
         problem = (
@@ -173,7 +174,6 @@ class Worker:
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         # With no next item every fixture is torn down, whatever its scope.
         reports = runtestprotocol(item, log=False, nextitem=None)
-        self._log = reports[-1].caplog[-_MOST_LOG:]
         item._report_sections.clear()
         for report in reports:
             if report.skipped and isinstance(report.longrepr, tuple):

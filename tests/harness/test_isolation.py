@@ -47,6 +47,7 @@ UNDONE = {
 }
 BEYOND_UNDOING = {
     "memory": lambda world: KEPT.append(torch.ones(9, device=world.device)),
+    "cached_group": lambda world: KEPT.append(dist.new_group()),
     "thread": lambda world: threading.Thread(target=time.sleep, args=(99,), daemon=True).start(),
     "hook": lambda world: torch.nn.modules.module.register_module_forward_hook(lambda *_: 2),
     "world": lambda world: dist.destroy_process_group(),
@@ -69,10 +70,10 @@ def test_every_case_starts_from_the_same_state(tmp_path):
     for rank in (0, 1):
         lines = (tmp_path / f"rank{rank}.txt").read_text().splitlines()
         pids, states = zip(*(line.split(" ", 1) for line in lines), strict=True)
-        assert len(states) == 19
+        assert len(states) == 20
         assert set(states) == {states[0]}
         assert len(set(pids[:15])) == 1, "ranks stay warm where a reset is enough"
-        assert len(set(pids[14:])) == 5, "and are replaced where it is not"
+        assert len(set(pids[14:])) == 6, "and are replaced where it is not"
 
 
 def test_isolate_gives_each_case_fresh_processes(tmp_path):

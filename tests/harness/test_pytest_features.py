@@ -87,7 +87,9 @@ def test_three_or_more(fsdp_world):
 def own(fsdp_world):
     return fsdp_world.rank * 10
 
-def test_fixtures(own, tmp_path, monkeypatch, capsys, fsdp_world):
+def test_fixtures(own, tmp_path, monkeypatch, capsys, caplog, fsdp_world):
+    logging.warning("heard")
+    assert caplog.messages == ["heard"]
     assert own == fsdp_world.rank * 10
     assert len(set(fsdp_world.gather(tmp_path))) == 1
     assert list(tmp_path.iterdir()) == []
@@ -167,7 +169,7 @@ def test_identical_errors_are_folded(run):
 def test_output_and_warnings_name_their_rank(run):
     assert re.search(r"stdout rank 1.*\nout of 1", run.output)
     assert re.search(r"stderr rank 0.*\nnative error text", run.output)
-    assert re.search(r"log rank 2.*\n.*logged by 2", run.output)
+    assert re.search(r"stderr rank 2.*\n.*WARNING mine: logged by 2", run.output)
     assert "[rank 1] UserWarning: mind this" in run.output
 
 

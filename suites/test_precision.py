@@ -259,6 +259,7 @@ def test_batch_norm_training(fsdp_world: World, dtype: torch.dtype, norm: Norm) 
         assert_only_norms_are_fp32(trial.probe, dtype)
         trial.backward(forward)
         trial.finish_step()
+        trial.realign()
 
     trial.set_mode(training=False)
     with torch.no_grad():
@@ -292,3 +293,4 @@ def test_running_statistics(fsdp_world: World, dtype: torch.dtype, norm: Norm) -
             expected.update(buffers)
         rounding = dict.fromkeys(expected, 32 * torch.finfo(SINGLE).eps)
         assert_same_tensors(trial.probe.buffers(), expected, "wrong running statistics", rounding)
+        trial.realign()

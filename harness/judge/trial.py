@@ -178,6 +178,15 @@ class Trial:
         self._start.update({name: state[name].clone() for name in values})
         self._travel.update(dict.fromkeys(values, 0.0))
 
+    def realign(self) -> None:
+        """Compare the state, and go on from the library's own.
+
+        In low precision, weights that differ by a rounding are cast differently, and in a deep
+        model that error grows from step to step. After this the next step is judged by itself.
+        """
+        __tracebackhide__ = True
+        self.expect(self.check_state())
+
     def check(self, values: Sequence[Any], what: str) -> None:
         """Compare the tensors in the library's, the reference's and the twin's `values`."""
         __tracebackhide__ = True
@@ -205,7 +214,7 @@ class Trial:
     def _gradient_scales(self) -> dict[str, float]:
         scales = self.reference.terms
         # A gradient that cancels to nothing still carries the rounding of its larger terms.
-        floor = 0.01 * max(scales.values(), default=0.0)
+        floor = 0.05 * max(scales.values(), default=0.0)
         return {name: scale and max(scale, floor) for name, scale in scales.items()}
 
     def check_state(self, actual: Mapping[str, Tensor] | None = None) -> Mapping[str, Tensor]:

@@ -1,17 +1,21 @@
 """What `fsdp_conformance.harness` exports."""
 
-from fsdp_conformance.harness.adapter.base import Adapter, Sharded, ShardedModule
+from fsdp_conformance.harness.adapter.base import Adapter, ReductionHook, Sharded, StateKind
 from fsdp_conformance.harness.adapter.capabilities import Capability, Situation, Wording
 from fsdp_conformance.harness.adapter.derived_grads import GradsFromStep
+from fsdp_conformance.harness.adapter.module import ShardedModule
 from fsdp_conformance.harness.adapter.recipe import (
     AlwaysPolicy,
     ClassPolicy,
     OptimizerFactory,
     Options,
+    ParameterGroup,
     Policy,
     Precision,
+    Prefetch,
     Recipe,
     SizePolicy,
+    Strategy,
     Summon,
     Wrapping,
 )
@@ -19,6 +23,7 @@ from fsdp_conformance.harness.clauses import Level, clause, min_world_size, worl
 from fsdp_conformance.harness.judge.compare import assert_close, assert_same_tensors, precondition
 from fsdp_conformance.harness.judge.optimizers import adam, adamw, momentum, sgd
 from fsdp_conformance.harness.judge.trial import Pass, Trial, default_loss
+from fsdp_conformance.harness.pairwise import pairwise
 from fsdp_conformance.harness.probes.collectives import record_collectives
 from fsdp_conformance.harness.probes.forward import ForwardProbe, Seen
 from fsdp_conformance.harness.probes.model import ModelProbe
@@ -40,16 +45,21 @@ __all__ = [
     "ModelProbe",
     "OptimizerFactory",
     "Options",
+    "ParameterGroup",
     "Pass",
     "Policy",
     "Precision",
+    "Prefetch",
     "Recipe",
+    "ReductionHook",
     "Refused",
     "Seen",
     "Sharded",
     "ShardedModule",
     "Situation",
     "SizePolicy",
+    "StateKind",
+    "Strategy",
     "Summon",
     "TestCase",
     "Trial",
@@ -65,6 +75,7 @@ __all__ = [
     "has_storage",
     "min_world_size",
     "momentum",
+    "pairwise",
     "precondition",
     "record_collectives",
     "sgd",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 import torch
@@ -138,9 +138,10 @@ class World:
         optimizer: OptimizerFactory = sgd,
         group: dist.ProcessGroup | None = None,
         ignored: Sequence[str] = (),
-        **options: Any,
+        **more: Any,
     ) -> Recipe:
-        """A recipe for this rank, with `model` seeded. `options` are the fields of `Options`."""
+        """A recipe for this rank, with `model` seeded. `more` are fields of it or of `Options`."""
+        options = {each.name: more.pop(each.name) for each in fields(Options) if each.name in more}
         return Recipe(
             model=self.seeded(model),
             units=units if isinstance(units, Policy) else tuple(units),
@@ -149,6 +150,7 @@ class World:
             group=group or self.group,
             options=Options(**options),
             ignored=tuple(ignored),
+            **more,
         )
 
     def shard(self, recipe: Recipe) -> Sharded:

@@ -7,17 +7,23 @@ the adapter declares it. An adapter translates; it never repairs or emulates.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from fsdp_conformance.harness.adapter.capabilities import Capability, Situation, Wording
 from fsdp_conformance.harness.adapter.recipe import Recipe, Summon, Wrapping
+
+ReductionHook = Callable[[Tensor, Tensor | None, ProcessGroup], None]
+"""Takes flat local gradients, a shard and a group. It leaves this rank's equal part of the result
+in the shard or, where nothing is sharded and that is None, the whole result in the gradients."""
+
+StateKind = Literal["full", "sharded"]
 
 
 def _missing(owner: object, method: str, capability: Capability) -> NotImplementedError:
@@ -87,9 +93,69 @@ class Sharded(ABC):
         """
         raise _missing(self, "local_parameters", Capability.LOCAL_PARAMETERS)
 
+    def set_trainable(self, unit: str, trainable: bool) -> None:
+        """Set `requires_grad` on all parameters at or below a unit, as a user would."""
+        raise _missing(self, "set_trainable", Capability.FREEZE_LATER)
+
+    def rebuild_optimizer(self) -> None:
+        """Build a new optimizer from the parameters that the library shows now."""
+        raise _missing(self, "rebuild_optimizer", Capability.LATE_OPTIMIZER)
+
+    def reduce_with(self, hook: ReductionHook) -> None:
+        """Before the first forward: have `hook` reduce all gradients, division included."""
+        raise _missing(self, "reduce_with", Capability.REDUCTION_HOOK)
+
+    def no_sync(self) -> AbstractContextManager[object]:
+        """A context for forward and backward. The next backward outside it reduces the sum."""
+        raise _missing(self, "no_sync", Capability.NO_SYNC)
+
+    def no_replica_sync(self) -> AbstractContextManager[object]:
+        """Like `no_sync`, but gradients are still reduced within each replica."""
+        raise _missing(self, "no_replica_sync", Capability.NO_REPLICA_SYNC)
+
+    def clip_grad_norm(self, max_norm: float, norm_type: float) -> Tensor:
+        """Collective: clip as torch's `clip_grad_norm_` does, and return the norm before."""
+        raise _missing(self, "clip_grad_norm", Capability.CLIP)
+
+    def loss_scale(self) -> float:
+        """The factor that the next backward multiplies the loss by."""
+        raise _missing(self, "loss_scale", Capability.LOSS_SCALING)
+
     def state_dict(self) -> dict[str, Any]:
         """Collective: the library's own full state dict, neither copied nor renamed."""
         raise _missing(self, "state_dict", Capability.STATE_DICT)
+
+    def rank0_state_dict(self) -> dict[str, Any]:
+        """Collective: that state on the CPU of the group's first rank, and none elsewhere."""
+        raise _missing(self, "rank0_state_dict", Capability.RANK0_STATE_DICT)
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Collective: strictly load a plain model's state, which every rank has."""
+        raise _missing(self, "load_state_dict", Capability.LOAD_STATE_DICT)
+
+    def load_from_rank0(self, state: Mapping[str, Tensor]) -> None:
+        """Collective: load a plain model's state, which is empty except on rank 0."""
+        raise _missing(self, "load_from_rank0", Capability.BROADCAST_LOAD)
+
+    def optimizer_state(self) -> dict[str, Any]:
+        """Collective: on every rank, the plain optimizer's `state_dict`, with names for indices."""
+        raise _missing(self, "optimizer_state", Capability.OPTIMIZER_STATE)
+
+    def load_optimizer_state(self, state: Mapping[str, Any]) -> None:
+        """Collective: load what `optimizer_state` gives, which every rank has."""
+        raise _missing(self, "load_optimizer_state", Capability.OPTIMIZER_STATE)
+
+    def save_shards(self, directory: Path, optimizer: bool) -> None:
+        """Collective: write the model's state, and the optimizer's if asked, without gathering."""
+        raise _missing(self, "save_shards", Capability.SHARDED_CHECKPOINT)
+
+    def load_shards(self, directory: Path, optimizer: bool) -> None:
+        """Collective: read what `save_shards` wrote."""
+        raise _missing(self, "load_shards", Capability.SHARDED_CHECKPOINT)
+
+    def configure_state_dict(self, kind: StateKind, config: StateKind) -> None:
+        """Select a kind of state dict, with the library's config object for the kind `config`."""
+        raise _missing(self, "configure_state_dict", Capability.STATE_DICT_CONFIG)
 
 
 class Adapter(ABC):
@@ -127,34 +193,18 @@ SHARDED_METHODS: Mapping[Capability, tuple[str, ...]] = {
     Capability.SUMMON: ("summon",),
     Capability.SUMMON_NAMES: ("named_parameters", "named_buffers"),
     Capability.LOCAL_PARAMETERS: ("local_parameters",),
+    Capability.FREEZE_LATER: ("set_trainable",),
+    Capability.LATE_OPTIMIZER: ("rebuild_optimizer",),
+    Capability.REDUCTION_HOOK: ("reduce_with",),
+    Capability.NO_SYNC: ("no_sync",),
+    Capability.NO_REPLICA_SYNC: ("no_replica_sync",),
+    Capability.CLIP: ("clip_grad_norm",),
+    Capability.LOSS_SCALING: ("loss_scale",),
     Capability.STATE_DICT: ("state_dict",),
+    Capability.RANK0_STATE_DICT: ("rank0_state_dict",),
+    Capability.LOAD_STATE_DICT: ("load_state_dict",),
+    Capability.BROADCAST_LOAD: ("load_from_rank0",),
+    Capability.OPTIMIZER_STATE: ("optimizer_state", "load_optimizer_state"),
+    Capability.SHARDED_CHECKPOINT: ("save_shards", "load_shards"),
+    Capability.STATE_DICT_CONFIG: ("configure_state_dict",),
 }
-
-
-class ShardedModule(Sharded):
-    """The usual training loop, for libraries that hand back a module and let the user step."""
-
-    def __init__(self, module: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
-        self.module = module
-        self._optimizer = optimizer
-
-    @property
-    def optimizer(self) -> torch.optim.Optimizer:
-        if self._optimizer is None:
-            raise RuntimeError("the model has no parameters, so it has no optimizer")
-        return self._optimizer
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
-
-    def step(self) -> None:
-        self.optimizer.step()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.optimizer.zero_grad(set_to_none=set_to_none)
-
-    def train(self, mode: bool = True) -> None:
-        self.module.train(mode)

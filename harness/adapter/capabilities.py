@@ -41,7 +41,61 @@ class Capability(_Documented):
         "keeps_root_gathered",
         "The root stays gathered from its forward until its backward.",
     )
+    UNWRAPPED_ROOT = "unwrapped_root", "Units can lie side by side under a root that is none."
+    UNIT_GROUPS = "unit_groups", "A unit can have a process group of its own."
+    SUBGROUP = "subgroup", "`Recipe.group` can be a part of the world."
+
+    SHARD_GRAD_OP = "shard_grad_op", "Units can stay gathered from forward until backward."
+    NO_SHARD = "no_shard", "The model can be replicated without sharding."
+    HYBRID = "hybrid", "The model can be sharded within groups and replicated across them."
+    PREFETCH_OFF = "prefetch_off", "Prefetching can be turned off."
+    BACKWARD_PREFETCH = "backward_prefetch", "The next unit of backward can be gathered early."
+    FORWARD_PREFETCH = "forward_prefetch", "The next unit of forward can be gathered early."
+
+    UNIT_PARAMETER_GROUPS = (
+        "unit_parameter_groups",
+        "Whole units can have optimizer settings of their own.",
+    )
+    PARAMETER_GROUPS = "parameter_groups", "Any parameter can have optimizer settings of its own."
+    PARTLY_FROZEN = "partly_frozen", "One unit can hold both frozen and trainable parameters."
+    FREEZE_LATER = "freeze_later", "`Sharded.set_trainable` freezes or thaws a unit at any time."
+    LATE_OPTIMIZER = "late_optimizer", "`Sharded.rebuild_optimizer` works after the model has run."
+    REENTRANT_CHECKPOINT = (
+        "reentrant_checkpoint",
+        "The model can use `torch.utils.checkpoint` with `use_reentrant=True`.",
+    )
+    REDUCTION_HOOK = "reduction_hook", "`Sharded.reduce_with` replaces the gradients' reduction."
+    NO_SYNC = "no_sync", "`Sharded.no_sync` accumulates gradients without reducing them."
+    NO_REPLICA_SYNC = (
+        "no_replica_sync",
+        "`Sharded.no_replica_sync` puts off only the reduction across replicas.",
+    )
+    CLIP = "clip", "`Sharded.clip_grad_norm` clips by the norm of all gradients."
+
     STATE_DICT = "state_dict", "`Sharded.state_dict` gives the library's own full state dict."
+    RANK0_STATE_DICT = (
+        "rank0_state_dict",
+        "`Sharded.rank0_state_dict` gives the full state on rank 0 alone, on the CPU.",
+    )
+    LOAD_STATE_DICT = "load_state_dict", "`Sharded.load_state_dict` takes a plain model's state."
+    BROADCAST_LOAD = (
+        "broadcast_load",
+        "`Sharded.load_from_rank0` takes a state that only rank 0 has.",
+    )
+    OPTIMIZER_STATE = (
+        "optimizer_state",
+        "`Sharded.optimizer_state` and `load_optimizer_state` handle the whole optimizer state.",
+    )
+    SHARDED_CHECKPOINT = (
+        "sharded_checkpoint",
+        "`Sharded.save_shards` and `load_shards` write and read each rank's part.",
+    )
+    RESHARD_WORLD = "reshard_world", "A sharded checkpoint loads at another world size."
+    RESHARD_UNITS = "reshard_units", "A sharded checkpoint loads under another wrapping."
+    STATE_DICT_CONFIG = (
+        "state_dict_config",
+        "`Sharded.configure_state_dict` pairs a kind of state dict with a config object.",
+    )
 
     SUMMON = "summon", "`Sharded.summon` makes the model's parameters whole for a while."
     SUMMON_UNIT = "summon_unit", "A summon can name an inner unit."
@@ -60,12 +114,15 @@ class Capability(_Documented):
     SYNC_MODULE_STATES = "sync_module_states", "Rank 0's state can be broadcast at the start."
     NO_DEFAULT_SYNC = "no_default_sync", "Nothing is broadcast at the start unless asked for."
     META_INIT = "meta_init", "A model on the meta device is materialised as it is sharded."
+    DEFERRED_INIT = "deferred_init", "`Recipe.initialise` fills in a model on the meta device."
     CPU_OFFLOAD = "cpu_offload", "Shards and their gradients can live on the CPU."
 
     MIXED_PRECISION = "mixed_precision", "Forward and backward can run in `Precision.param`."
     CASTS_INPUTS = "casts_inputs", "The root casts floating-point inputs to `Precision.param`."
     REDUCE_DTYPE = "reduce_dtype", "Gradients can be reduced in a dtype of their own."
     BUFFER_DTYPE = "buffer_dtype", "Buffers can be cast to `Precision.buffer`."
+    AUTOCAST = "autocast", "Forward can run under `torch.autocast`."
+    LOSS_SCALING = "loss_scaling", "The loss can be scaled dynamically: `Options.loss_scale`."
     BATCH_NORM_FULL_PRECISION = (
         "batch_norm_full_precision",
         "Under a wrap policy and mixed precision, each batch norm is a unit in full precision.",
@@ -102,6 +159,18 @@ class Situation(_Documented):
     DEVICE_CONFLICT = (
         "device_conflict",
         "Refusal: `device_id` contradicts the device that the module is bound to.",
+    )
+    WRONG_STATE_CONFIG = (
+        "wrong_state_config",
+        "Refusal: one kind of state dict is given the config of another.",
+    )
+    STATE_MISMATCH = (
+        "state_mismatch",
+        "Refusal: a state to load lacks a tensor, has one too many, or has one of another shape.",
+    )
+    TIED_ACROSS_UNITS = (
+        "tied_across_units",
+        "Refusal: one parameter belongs to two units.",
     )
     DEVICE_WITHOUT_INDEX = "device_without_index", "Warning: `device_id` has no index."
     MODULE_ON_CPU = "module_on_cpu", "Warning: a CPU module is wrapped without `device_id`."

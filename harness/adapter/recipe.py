@@ -7,11 +7,13 @@ that is older than the option.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 
@@ -50,6 +52,38 @@ class AlwaysPolicy:
 Policy = SizePolicy | ClassPolicy | AlwaysPolicy
 
 
+class Strategy(StrEnum):
+    """What is sharded."""
+
+    FULL = "full"
+    """Parameters, gradients and optimizer state. An inner unit is freed after its forward."""
+    GRAD_OP = "grad-op"
+    """The same at rest, but every unit stays gathered from its forward until its backward."""
+    NONE = "none"
+    """Nothing: each rank holds the whole model."""
+
+
+class Prefetch(StrEnum):
+    """When the next unit is gathered."""
+
+    DEFAULT = "default"
+    """As the library likes."""
+    OFF = "off"
+    """Only when it is needed."""
+    BACKWARD = "backward"
+    """In backward, before the current unit computes."""
+    FORWARD = "forward"
+    """In forward as well."""
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    """Optimizer settings for the parameters at or below some paths."""
+
+    paths: tuple[str, ...]
+    settings: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class Precision:
     """Mixed precision. Shards and optimizer state keep the model's own dtype."""
@@ -75,7 +109,13 @@ class Precision:
 class Options:
     """How to shard. The defaults are full sharding, which every library must offer."""
 
+    strategy: Strategy = Strategy.FULL
+    replicas: int | None = None
+    """Hybrid sharding: cut the group into this many runs of ranks, and shard within each run."""
+    prefetch: Prefetch = Prefetch.DEFAULT
     precision: Precision | None = None
+    loss_scale: float | None = None
+    """Scale the loss dynamically, from this value: `backward` scales, and `step` unscales."""
     cpu_offload: bool = False
     """Keep shards, their gradients and the optimizer's step on the CPU."""
     sync_module_states: bool = False
@@ -83,9 +123,20 @@ class Options:
     meta_init: bool = False
     """The model may come on the meta device; each module's `reset_parameters` initialises it."""
 
+    def __post_init__(self) -> None:
+        if self.replicas and self.strategy == Strategy.NONE:
+            raise ValueError("replicas of an unsharded model are no hybrid")
+
     def needs(self) -> set[Capability]:
         return (self.precision.needs() if self.precision else set()) | _asked(
             {
+                Capability.SHARD_GRAD_OP: self.strategy == Strategy.GRAD_OP,
+                Capability.NO_SHARD: self.strategy == Strategy.NONE,
+                Capability.HYBRID: self.replicas,
+                Capability.PREFETCH_OFF: self.prefetch == Prefetch.OFF,
+                Capability.BACKWARD_PREFETCH: self.prefetch == Prefetch.BACKWARD,
+                Capability.FORWARD_PREFETCH: self.prefetch == Prefetch.FORWARD,
+                Capability.LOSS_SCALING: self.loss_scale,
                 Capability.CPU_OFFLOAD: self.cpu_offload,
                 Capability.SYNC_MODULE_STATES: self.sync_module_states,
                 Capability.META_INIT: self.meta_init,
@@ -110,10 +161,28 @@ class Recipe:
     options: Options = Options()
     ignored: tuple[str, ...] = ()
     """Paths of modules whose parameters stay whole and whose gradients stay local."""
+    shard_root: bool = True
+    """If false the root is no unit, and has no parameters outside the listed ones."""
+    unit_groups: Mapping[str, ProcessGroup] = field(default_factory=dict)
+    """Listed units that are sharded over another group than `group`."""
+    parameter_groups: tuple[ParameterGroup, ...] = ()
+    initialise: Callable[[nn.Module], None] | None = None
+    """With `meta_init`: fills one module's own tensors, in place of its `reset_parameters`."""
 
     def needs(self) -> set[Capability]:
         policy = set() if isinstance(self.units, tuple) else {self.units.capability}
-        return self.options.needs() | policy | _asked({Capability.IGNORED_MODULES: self.ignored})
+        grouped = {path for group in self.parameter_groups for path in group.paths}
+        by_unit = isinstance(self.units, tuple) and grouped <= set(self.units)
+        own = {
+            Capability.IGNORED_MODULES: self.ignored,
+            Capability.SUBGROUP: self.group.size() != dist.get_world_size(),
+            Capability.UNWRAPPED_ROOT: not self.shard_root,
+            Capability.UNIT_GROUPS: self.unit_groups,
+            Capability.UNIT_PARAMETER_GROUPS: grouped and by_unit,
+            Capability.PARAMETER_GROUPS: grouped and not by_unit,
+            Capability.DEFERRED_INIT: self.initialise,
+        }
+        return self.options.needs() | policy | _asked(own)
 
     def unit_paths(self) -> list[str]:
         """The listed units, each before any unit that contains it, without the root."""
@@ -129,7 +198,18 @@ class Recipe:
 
     def build_optimizer(self, named: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         """The optimizer over the library's parameters, given under their original names."""
-        return self.optimizer([parameter for _, parameter in named])
+        groups: list[dict[str, Any]] = [
+            {**group.settings, "params": []} for group in self.parameter_groups
+        ]
+        rest = []
+        for name, parameter in named:
+            for group, filled in zip(self.parameter_groups, groups, strict=True):
+                if any(f"{name}.".startswith(f"{path}.") for path in group.paths):
+                    filled["params"].append(parameter)
+                    break
+            else:
+                rest.append(parameter)
+        return self.optimizer([*groups, {"params": rest}] if groups else rest)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -99,6 +99,12 @@ class Replica:
                 grad = grad.to(master.device, master.dtype, copy=True).view_as(master)
                 master.grad = grad if master.grad is None else master.grad + grad
 
+    def clip(self, max_norm: float, norm_type: float) -> Tensor:
+        norm: Tensor = nn.utils.clip_grad_norm_(self.masters.values(), max_norm, norm_type)
+        shrunk = min(1.0, max_norm / float(norm)) if norm else 1.0
+        self.terms = {name: size * shrunk for name, size in self.terms.items()}
+        return norm
+
     def step(self) -> None:
         if self.optimizer:
             self.optimizer.step()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fsdp_conformance.harness.adapter.base import Sharded
+from fsdp_conformance.harness.adapter.capabilities import Capability
 from fsdp_conformance.harness.adapter.derived_grads import GradsFromStep
 from fsdp_conformance.harness.adapter.recipe import Precision, Recipe
 from fsdp_conformance.harness.judge.compare import assert_same_tensors, difference, precondition
@@ -140,6 +142,43 @@ class Trial:
         self.sharded.zero_grad(set_to_none)
         for replica in self._replicas:
             replica.zero_grad(set_to_none)
+
+    def clip(self, max_norm: float, norm_type: float) -> float:
+        """Clip the gradients, compare the norm that the library returns, and return the right one."""
+        __tracebackhide__ = True
+        self._world.require(Capability.CLIP)
+        norm = self.sharded.clip_grad_norm(max_norm, norm_type)
+        norms = [replica.clip(max_norm, norm_type) for replica in self._replicas]
+        self.check([norm, *norms], "gradient norm")
+        return float(norms[0])
+
+    def no_sync(self) -> AbstractContextManager[object]:
+        """The library's `no_sync`. The sum that is expected in the end stays the same."""
+        self._world.require(Capability.NO_SYNC)
+        return self.sharded.no_sync()
+
+    def set_trainable(self, unit: str, trainable: bool) -> None:
+        self._world.require(Capability.FREEZE_LATER)
+        self.sharded.set_trainable(unit, trainable)
+        for replica in self._replicas:
+            replica.model.get_submodule(unit).requires_grad_(trainable)
+
+    def rebuild_optimizer(self) -> None:
+        self._world.require(Capability.LATE_OPTIMIZER)
+        self.sharded.rebuild_optimizer()
+        self.adopt(self.sharded)
+
+    def skip_step(self) -> None:
+        """Have the library step where it is expected to leave everything as it is."""
+        self.sharded.step()
+
+    @contextmanager
+    def autocast(self, dtype: torch.dtype) -> Iterator[None]:
+        """`torch.autocast`, which leaves float64 alone. From now on tolerances allow for `dtype`."""
+        self._world.require(Capability.AUTOCAST)
+        self._eps = max(self._eps, torch.finfo(dtype).eps)
+        with torch.autocast(self.recipe.device.type, dtype):
+            yield
 
     def set_mode(self, training: bool) -> None:
         self.sharded.train(training)

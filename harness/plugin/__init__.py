@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
+from fsdp_conformance.harness.pairwise import parametrize
 from fsdp_conformance.harness.plugin import suite_files
 from fsdp_conformance.harness.plugin.collection import Collection
 from fsdp_conformance.harness.plugin.options import add_options, read_settings
@@ -25,6 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "fsdp_clause(clause): set by @clause")
     config.addinivalue_line("markers", "fsdp_world_size(*sizes, min=1): the test's world sizes")
+    config.addinivalue_line("markers", "fsdp_pairwise(factors): set by @pairwise")
     if config.pluginmanager.has_plugin("fsdp-worker") or config.getoption("help"):
         return
     settings = read_settings(config)
@@ -38,6 +40,11 @@ def pytest_configure(config: pytest.Config) -> None:
         if not hasattr(config, "workerinput"):
             recorder = Recorder(config, _stage(config), collection)
             config.pluginmanager.register(recorder, "fsdp-recorder")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if mark := metafunc.definition.get_closest_marker("fsdp_pairwise"):
+        parametrize(metafunc, mark.kwargs, full=read_settings(metafunc.config).full_product)
 
 
 def _stage(config: pytest.Config) -> Stage:

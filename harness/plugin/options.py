@@ -25,6 +25,8 @@ _OPTIONS: dict[str, tuple[str | None, str]] = {
     "timeout": ("SECONDS", "the deadline of each case (default 120)"),
     "seed": ("N", "the base seed (default 0)"),
     "isolate": (None, "start fresh ranks for each case"),
+    "full-product": (None, "run every combination of options, not only every pair"),
+    "require-conformant": (None, "exit 0 if the verdict is conformant, and non-zero if not"),
     "expect": ("FILE", "a TOML file of known deviations, besides the adapter's own"),
     "report": ("FILE", "write a JSON report"),
     "debug-rank": ("RANK", "the only rank that stops at breakpoint() and under --pdb"),
@@ -58,6 +60,8 @@ class Settings:
     timeout: float
     seed: int
     isolate: bool
+    full_product: bool
+    require_conformant: bool
     expect: Path | None
     report: Path | None
     debug_rank: int | None
@@ -141,6 +145,8 @@ def read_settings(config: pytest.Config) -> Settings:
         timeout=_number("--fsdp-timeout", timeout, float, math.ulp(0), 1e6, "seconds, above 0"),
         seed=_number("--fsdp-seed", seed, int, 0, 2**62, "a whole number, 0 or more"),
         isolate=bool(read.raw("isolate")),
+        full_product=bool(read.raw("full-product")),
+        require_conformant=bool(read.raw("require-conformant")),
         expect=read.path("expect"),
         report=read.path("report"),
         debug_rank=(

@@ -162,6 +162,7 @@ class Runner:
         words += [f"--fsdp-impl={settings.impl}", f"--fsdp-device={target.device}"]
         words += [f"--fsdp-world-size={case.size}"]
         words += [f"--fsdp-backend={settings.backend}"] if settings.backend else []
+        words += ["--fsdp-full-product"] if settings.full_product else []
         words += [f"--fsdp-seed={settings.seed}"] if settings.seed else []
         return shlex.join(words)
 

@@ -12,27 +12,38 @@ import torch
 import torch.distributed as dist
 import torch.distributed.fsdp
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import wrap as policies
 
+from fsdp_conformance.adapters._meshes import hybrid_mesh
+from fsdp_conformance.adapters.torch_like import gradients, state
 from fsdp_conformance.harness import (
     Adapter,
     Capability,
     ClassPolicy,
     Policy,
+    Prefetch,
     Recipe,
     ShardedModule,
     Situation,
     SizePolicy,
+    Strategy,
     Summon,
     Wording,
     Wrapping,
 )
 
-_WRAPPER = "_fsdp_wrapped_module"
+_STRATEGIES = {
+    (Strategy.GRAD_OP, False): "SHARD_GRAD_OP",
+    (Strategy.NONE, False): "NO_SHARD",
+    (Strategy.FULL, True): "HYBRID_SHARD",
+    (Strategy.GRAD_OP, True): "_HYBRID_SHARD_ZERO2",
+}
+"""By strategy, and whether there are replicas."""
 
 
-def _original(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != _WRAPPER)
+class TorchLikeSharded(gradients.Gradients, state.State):
+    """A tree of FullyShardedDataParallel wrappers."""
 
 
 class TorchLikeAdapter(Adapter):
@@ -53,7 +64,22 @@ class TorchLikeAdapter(Adapter):
             Capability.LOCAL_PARAMETERS,
             Capability.FLAT_LAYOUT,
             Capability.KEEPS_ROOT_GATHERED,
-            Capability.STATE_DICT,
+            Capability.UNWRAPPED_ROOT,
+            Capability.UNIT_GROUPS,
+            Capability.SUBGROUP,
+            Capability.SHARD_GRAD_OP,
+            Capability.NO_SHARD,
+            Capability.HYBRID,
+            Capability.PREFETCH_OFF,
+            Capability.BACKWARD_PREFETCH,
+            Capability.FORWARD_PREFETCH,
+            Capability.UNIT_PARAMETER_GROUPS,
+            Capability.FREEZE_LATER,
+            Capability.LATE_OPTIMIZER,
+            Capability.REENTRANT_CHECKPOINT,
+            Capability.AUTOCAST,
+            *gradients.CAPABILITIES,
+            *state.CAPABILITIES,
             Capability.SUMMON,
             Capability.SUMMON_UNIT,
             Capability.SUMMON_NON_RECURSIVE,
@@ -66,7 +92,6 @@ class TorchLikeAdapter(Adapter):
             Capability.MOVES_INPUTS,
             Capability.SYNC_MODULE_STATES,
             Capability.NO_DEFAULT_SYNC,
-            Capability.META_INIT,
             Capability.CPU_OFFLOAD,
             Capability.MIXED_PRECISION,
             Capability.CASTS_INPUTS,
@@ -76,6 +101,7 @@ class TorchLikeAdapter(Adapter):
         }
     )
     wording: Mapping[Situation, Wording] = {
+        **state.WORDING,
         Situation.IGNORED_UNIT: Wording(ValueError, "should not include FSDP modules"),
         Situation.SUMMON_RANK0_WRITEBACK: Wording(NotImplementedError, "rank0_only=True"),
         Situation.SUMMON_IN_FORWARD: Wording(AssertionError, "unshard parameters during forward"),
@@ -88,6 +114,8 @@ class TorchLikeAdapter(Adapter):
     def __init__(self) -> None:
         if not hasattr(self.api, "FullyShardedDataParallel"):
             raise TypeError("set `api` to a module that has FullyShardedDataParallel")
+        if self.use_orig_params:
+            self.capabilities |= {Capability.PARAMETER_GROUPS, Capability.PARTLY_FROZEN}
         if self.use_orig_params:
             # Each parameter then starts at an aligned address, with padding in between.
             self.capabilities = frozenset(self.capabilities) - {Capability.FLAT_LAYOUT}
@@ -107,17 +135,20 @@ class TorchLikeAdapter(Adapter):
         # FSDP leaves ignored modules where they are.
         ignored = {path: model.get_submodule(path).to(recipe.device) for path in recipe.ignored}
 
+        shared = state.init_arguments(recipe)
+        if recipe.options.replicas:
+            shared |= {"process_group": None, "device_mesh": hybrid_mesh(recipe)}
+
         def arguments(path: str) -> dict[str, Any]:
             prefix = f"{path}." if path else ""
-            return self.arguments(
-                Wrapping(
-                    device=recipe.device,
-                    group=recipe.group,
-                    options=recipe.options,
-                    ignored=tuple(each for at, each in ignored.items() if at.startswith(prefix)),
-                    device_id=recipe.device,
-                )
+            wrapping = Wrapping(
+                device=recipe.device,
+                group=recipe.unit_groups.get(path, recipe.group),
+                options=recipe.options,
+                ignored=tuple(each for at, each in ignored.items() if at.startswith(prefix)),
+                device_id=recipe.device,
             )
+            return self.arguments(wrapping) | shared
 
         unit = self.api.FullyShardedDataParallel
         if not isinstance(recipe.units, tuple):
@@ -125,7 +156,7 @@ class TorchLikeAdapter(Adapter):
             return self.manage(root, recipe)
         for path in recipe.unit_paths():
             model.set_submodule(path, unit(model.get_submodule(path), **arguments(path)))
-        return self.manage(unit(model, **arguments("")), recipe)
+        return self.manage(unit(model, **arguments("")) if recipe.shard_root else model, recipe)
 
     def wrap(self, module: nn.Module, wrapping: Wrapping) -> nn.Module:
         wrapped: nn.Module = self.api.FullyShardedDataParallel(module, **self.arguments(wrapping))
@@ -142,6 +173,12 @@ class TorchLikeAdapter(Adapter):
             arguments["device_id"] = wrapping.device
         elif wrapping.device_id is not None:
             arguments["device_id"] = wrapping.device_id
+        if strategy := _STRATEGIES.get((options.strategy, bool(options.replicas))):
+            arguments["sharding_strategy"] = self.lookup("ShardingStrategy")[strategy]
+        if options.prefetch != Prefetch.DEFAULT:
+            early = self.lookup("BackwardPrefetch").BACKWARD_PRE
+            arguments["backward_prefetch"] = None if options.prefetch == Prefetch.OFF else early
+            arguments["forward_prefetch"] = options.prefetch == Prefetch.FORWARD
         if self.use_orig_params:
             arguments["use_orig_params"] = True
         if wrapping.ignored:
@@ -165,106 +202,3 @@ def _policy(policy: Policy) -> Any:
     if isinstance(policy, ClassPolicy):
         return policies.ModuleWrapPolicy(policy.classes)
     return policies.always_wrap_policy
-
-
-class TorchLikeSharded(ShardedModule):
-    """A tree of FullyShardedDataParallel wrappers."""
-
-    module: Any
-
-    def __init__(self, adapter: TorchLikeAdapter, root: nn.Module, recipe: Recipe) -> None:
-        named = [(_original(name), weight) for name, weight in root.named_parameters()]
-        super().__init__(root, recipe.build_optimizer(named) if named else None)
-        self.adapter = adapter
-        self.fsdp = adapter.api.FullyShardedDataParallel
-
-    @property
-    def units(self) -> dict[str, Any]:
-        """The wrappers, under their modules' original paths."""
-        return {
-            _original(path): module
-            for path, module in self.module.named_modules()
-            if isinstance(module, self.fsdp)
-        }
-
-    def full_state(self) -> dict[str, Tensor]:
-        state = self.state_dict()
-        return {name: value.detach().to("cpu", copy=True) for name, value in state.items()}
-
-    def full_grads(self) -> dict[str, Tensor]:
-        # FSDP's own way to whole gradients needs use_orig_params, and gathers and frees the
-        # parameters too, which could mend a fault. So join the shards that the optimizer sees.
-        local = {
-            _original(name): weight.grad.detach().to("cpu", copy=True)
-            for name, weight in self.module.named_parameters()
-            if weight.grad is not None
-        }
-        grads: dict[str, Tensor] = {}
-        groups: dict[dist.ProcessGroup, list[dict[str, Tensor]]] = {}
-        for path, unit in self.units.items():
-            if (flat := unit._flat_param) is None:
-                continue
-            if (group := unit.process_group) not in groups:
-                groups[group] = [local] * group.size()
-                dist.all_gather_object(groups[group], local, group=group)
-            grads.update(self._join(f"{path}." if path else "", flat, groups[group], local))
-        return grads | local
-
-    def _join(
-        self, prefix: str, flat: Any, ranks: list[dict[str, Tensor]], local: dict[str, Tensor]
-    ) -> Iterator[tuple[str, Tensor]]:
-        """Take one unit's shards out of `local`, and yield its whole gradients."""
-        shapes = {
-            prefix + name: shape for name, shape in zip(flat._fqns, flat._shapes, strict=True)
-        }
-        sizes = [shape.numel() for shape in shapes.values()]
-        if self.adapter.use_orig_params:
-            stored = dict(zip(shapes, sizes, strict=True))
-        else:
-            stored = {f"{prefix}_flat_param": sum(sizes)}
-        mine = {name: local.pop(name).flatten() for name in stored if name in local}
-        for name, size in stored.items():
-            if not (shards := [each[name].flatten() for each in ranks if name in each]):
-                continue
-            is_whole = name in mine and len(mine[name]) >= size
-            whole = (mine[name] if is_whole else torch.cat(shards))[:size]
-            if name in shapes:
-                yield name, whole.view(shapes[name])
-            else:
-                for (each, shape), piece in zip(shapes.items(), whole.split(sizes), strict=True):
-                    yield each, piece.view(shape)
-
-    def close(self) -> None:
-        # A flat parameter refers to its modules, and their views of it refer back through
-        # autograd's C++ objects. The garbage collector cannot see that cycle.
-        for unit in self.units.values():
-            if (flat := unit._flat_param) is not None:
-                vars(flat).clear()
-
-    def summon(self, request: Summon) -> AbstractContextManager[object]:
-        context: AbstractContextManager[object] = self.fsdp.summon_full_params(
-            self.units[request.unit] if request.unit else self.module,
-            recurse=request.recurse,
-            writeback=request.writeback,
-            rank0_only=request.rank0_only,
-            offload_to_cpu=request.offload_to_cpu,
-        )
-        return context
-
-    def named_parameters(self, prefix: str = "", recurse: bool = True) -> list[tuple[str, Tensor]]:
-        return list(self.module.named_parameters(prefix=prefix, recurse=recurse))
-
-    def named_buffers(self, prefix: str = "", recurse: bool = True) -> list[tuple[str, Tensor]]:
-        return list(self.module.named_buffers(prefix=prefix, recurse=recurse))
-
-    def local_parameters(self, unit: str = "") -> list[Tensor]:
-        wrapper = self.units[unit]
-        others = {id(weight) for weight in wrapper._ignored_params}
-        for nested in wrapper.module.modules():
-            if isinstance(nested, self.fsdp):
-                others.update(id(weight) for weight in nested.parameters())
-        return [weight for weight in wrapper.parameters() if id(weight) not in others]
-
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = self.module.state_dict()
-        return state

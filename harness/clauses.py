@@ -17,10 +17,22 @@ from fsdp_conformance.harness.adapter.capabilities import Capability
 
 SPEC_VERSION = "0.1"
 SUITES = "fsdp_conformance.suites"
-AREAS = (
-    *("wrap", "rewrap", "ignored", "summon", "device", "sync", "precision", "train"),
-    *("accumulate", "clip", "state", "init", "hybrid", "memory", "comm", "stream", "generated"),
-)
+AREAS = {
+    "wrap": "Dividing a model into units, and its state among ranks.",
+    "rewrap": "Wrapping a model that has been wrapped and trained.",
+    "ignored": "Modules that the library leaves alone.",
+    "summon": "Making parameters whole for a while.",
+    "device": "Where a module lives and computes.",
+    "sync": "Starting all ranks from rank 0's state.",
+    "precision": "Computing in less than full precision.",
+    "train": "Outputs, gradients and weights over several steps.",
+    "accumulate": "Several backward passes before one step.",
+    "clip": "Clipping by the norm of all gradients.",
+    "state": "Saving and loading the model and its optimizer.",
+    "init": "Initialising a model that was built without memory.",
+    "hybrid": "Sharding within groups of ranks, and replicating across them.",
+}
+"""In the specification's order."""
 
 Test = TypeVar("Test", bound=Callable[..., object])
 
@@ -92,4 +104,4 @@ def catalogue() -> list[Clause]:
 def area_order(clause_id: str) -> int:
     """A sort key that puts areas in the specification's order, and vendors' own areas last."""
     area = clause_id.partition(".")[0]
-    return AREAS.index(area) if area in AREAS else len(AREAS)
+    return list(AREAS).index(area) if area in AREAS else len(AREAS)

@@ -5,20 +5,51 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import pytest
 
+from fsdp_conformance.harness import specification
 from fsdp_conformance.harness.clauses import SUITES
+from fsdp_conformance.harness.report.drafting import draft
+from fsdp_conformance.harness.report.model import Report, ReportError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments[:1] == ["run"]:
         return int(pytest.main(["--pyargs", SUITES, *arguments[1:]]))
+    options = _parser().parse_args(arguments)
+    try:
+        options.command(options)
+    except (ReportError, OSError) as error:
+        print(f"fsdp-conformance: {error}", file=sys.stderr)
+        return pytest.ExitCode.USAGE_ERROR
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fsdp-conformance", description="Check an FSDP library against the specification."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("run", help="run the suite; takes pytest's options, such as --fsdp-impl")
-    parser.parse_args(arguments)
-    return 0
+
+    spec = commands.add_parser("spec", help="print the specification as Markdown")
+    spec.set_defaults(command=lambda _: sys.stdout.buffer.write(specification.render().encode()))
+
+    expect = commands.add_parser("draft-expect", help="draft known deviations from a report")
+    expect.add_argument("report", type=Path, help="a file written by --fsdp-report")
+    expect.add_argument("-o", "--output", type=Path, help="a new file; by default it is printed")
+    expect.set_defaults(command=_draft_expect)
+    return parser
+
+
+def _draft_expect(options: argparse.Namespace) -> None:
+    text = draft(Report.read(options.report)).encode()
+    if options.output is None:
+        sys.stdout.buffer.write(text)
+    elif options.output.exists():
+        raise FileExistsError(f"{options.output} exists, and its reasons would be lost")
+    else:
+        options.output.write_bytes(text)

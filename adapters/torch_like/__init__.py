@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.fsdp
-from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch import nn
 from torch.distributed.fsdp import wrap as policies
 
 from fsdp_conformance.adapters._meshes import hybrid_mesh
@@ -24,11 +21,9 @@ from fsdp_conformance.harness import (
     Policy,
     Prefetch,
     Recipe,
-    ShardedModule,
     Situation,
     SizePolicy,
     Strategy,
-    Summon,
     Wording,
     Wrapping,
 )

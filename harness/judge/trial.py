@@ -144,7 +144,7 @@ class Trial:
             replica.zero_grad(set_to_none)
 
     def clip(self, max_norm: float, norm_type: float) -> float:
-        """Clip the gradients, compare the norm that the library returns, and return the right one."""
+        """Clip the gradients, compare the library's norm, and return the right one."""
         __tracebackhide__ = True
         self._world.require(Capability.CLIP)
         norm = self.sharded.clip_grad_norm(max_norm, norm_type)
@@ -174,7 +174,7 @@ class Trial:
 
     @contextmanager
     def autocast(self, dtype: torch.dtype) -> Iterator[None]:
-        """`torch.autocast`, which leaves float64 alone. From now on tolerances allow for `dtype`."""
+        """`torch.autocast`, which leaves float64 alone. Tolerances then allow for `dtype`."""
         self._world.require(Capability.AUTOCAST)
         self._eps = max(self._eps, torch.finfo(dtype).eps)
         with torch.autocast(self.recipe.device.type, dtype):

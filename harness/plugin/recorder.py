@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import pytest
 
 from fsdp_conformance.harness.adapter.capabilities import Capability
-from fsdp_conformance.harness.clauses import SPEC_VERSION
+from fsdp_conformance.harness.clauses import SPEC_VERSION, Level
 from fsdp_conformance.harness.plugin import snapshots
 from fsdp_conformance.harness.plugin.collection import Collection
 from fsdp_conformance.harness.plugin.options import require_writable
@@ -20,7 +20,7 @@ from fsdp_conformance.harness.report import summary
 from fsdp_conformance.harness.report.deviations import unmatched
 from fsdp_conformance.harness.report.model import CaseRecord, Environment, Library, Report
 from fsdp_conformance.harness.report.verdict import Verdict, gaps, judge
-from fsdp_conformance.harness.status import IDLE, Status
+from fsdp_conformance.harness.status import FAULTS, IDLE, Status
 
 _WORDS = {
     Status.CRASHED: ("failed", "C"),
@@ -87,11 +87,23 @@ class Recorder:
                 self._notes.append(f"report: {path}")
             except OSError as error:
                 self._problems.append(f"cannot write the report {path}: {error}")
+        if self._settings.require_conformant:
+            session.exitstatus = exitstatus = self._follow_verdict(report, exitstatus, session)
         if exitstatus == pytest.ExitCode.OK and self._problems:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         elif exitstatus == pytest.ExitCode.OK and expected and _none_ran(report):
             self._problems.append("no case ran on the ranks, so this run shows nothing")
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+
+    def _follow_verdict(self, report: Report, exitstatus: int, session: pytest.Session) -> int:
+        if exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+            return exitstatus
+        if report.verdict != Verdict.CONFORMANT:
+            self._problems.append("--fsdp-require-conformant: the verdict is not `conformant`")
+            return pytest.ExitCode.TESTS_FAILED
+        # A failure outside the verdict's reach, such as a stale deviation, still fails the run.
+        excused = sum(c.level == Level.RECOMMENDED and c.status in FAULTS for c in report.cases)
+        return pytest.ExitCode.OK if session.testsfailed == excused else exitstatus
 
     def _only_lists(self) -> bool:
         listing = (

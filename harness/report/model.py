@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin, get_type_hints
 
 SCHEMA = 1
+
+
+class ReportError(Exception):
+    """A file cannot be read as a report; the message says why."""
 
 
 @dataclass
@@ -79,6 +84,22 @@ class Report:
     unmatched_deviations: list[str]
     cases: list[CaseRecord]
 
+    @classmethod
+    def read(cls, path: Path) -> Report:
+        try:
+            data = json.loads(path.read_bytes())
+        except OSError as error:
+            raise ReportError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, RecursionError) as error:
+            raise ReportError(f"{path} is not JSON, or is cut short: {error}") from None
+        if isinstance(data, dict) and type(data.get("schema")) is int and data["schema"] > SCHEMA:
+            raise ReportError(f"{path} has schema {data['schema']}, and needs a newer release")
+        try:
+            report: Report = _typed(cls, data, "the report")
+        except ValueError as error:
+            raise ReportError(f"{path} is not a report of this suite: {error}") from None
+        return report
+
     def write(self, path: Path) -> None:
         """Replace `path` in one step, so that a reader never sees half a report."""
         text = json.dumps(asdict(self), indent=1) + "\n"
@@ -92,3 +113,22 @@ class Report:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _typed(kind: Any, value: Any, where: str) -> Any:
+    """`value` as a `kind`. Unknown fields are from a later release, and are passed over."""
+    if is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
+        for each in fields(kind):
+            if each.name not in value and each.default is each.default_factory is MISSING:
+                raise ValueError(f"{where} lacks `{each.name}`")
+        hints = _hints(kind)
+        return kind(**{k: _typed(hints[k], v, f"`{k}`") for k, v in value.items() if k in hints})
+    if get_origin(kind) is list:
+        if isinstance(value, list):
+            return [_typed(get_args(kind)[0], item, f"an entry of {where}") for item in value]
+    elif isinstance(value, int | float if kind is float else kind):
+        return value
+    raise ValueError(f"{where} cannot be {type(value).__name__}")
+
+
+_hints = functools.cache(get_type_hints)

@@ -1,0 +1,64 @@
+"""Draft a file of known deviations from the failures in a report."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from packaging.version import InvalidVersion, Version
+
+from fsdp_conformance.harness.report.deviations import FORMAT
+from fsdp_conformance.harness.report.model import CaseRecord, Report
+from fsdp_conformance.harness.status import FAULTS
+
+_RANKS = re.compile(r"^ranks? [\d, ]+:? ")
+_NUMBER = re.compile(r"(?<!\w)-?(?:0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
+_LONGEST = 90
+
+
+def draft(report: Report) -> str:
+    """An entry for each way in which a clause fails. It covers those cases and no others."""
+    groups: dict[tuple[str | None, str, str], list[CaseRecord]] = {}
+    for case in report.cases:
+        if case.status in FAULTS:
+            groups.setdefault((case.clause, case.status, _pattern(case)), []).append(case)
+    lines = [
+        "# Known deviations, drafted from a report.",
+        "# Give each its real reason, and a link.",
+    ]
+    lines.append(f"format = {FORMAT}")
+    for (clause, status, pattern), cases in groups.items():
+        entry: dict[str, object] = {"case": [case.id for case in cases]}
+        if clause and len(cases) == sum(case.clause == clause for case in report.cases):
+            entry = {"clause": clause, "world_sizes": sorted({case.world_size for case in cases})}
+        entry["reason"] = f"Not yet explained: {_first_line(cases[0])[:200]}"
+        entry |= _versions(report.implementation.version)
+        entry |= {"devices": [report.environment.device], "status": status}
+        entry |= {"message": pattern} if pattern else {}
+        lines += ["", "[[deviation]]", *(f"{key} = {_toml(value)}" for key, value in entry.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _first_line(case: CaseRecord) -> str:
+    return _RANKS.sub("", case.message.partition("\n")[0])
+
+
+def _pattern(case: CaseRecord) -> str:
+    """The start of the message, without what may change from run to run."""
+    words = _NUMBER.split(re.split(r"[;,] |: \d+ of \d+", _first_line(case))[0][:_LONGEST])
+    return r"\S+".join(re.escape(word).replace("\\ ", " ") for word in words)
+
+
+def _versions(version: str) -> dict[str, object]:
+    try:
+        return {"versions": f"=={Version(version).base_version}"}
+    except InvalidVersion:
+        return {}
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, list) and len(value) > 1 and isinstance(value[0], str):
+        return "[\n" + "".join(f"    {_toml(item)},\n" for item in value) + "]"
+    # JSON's escapes are TOML's too, except that TOML forbids a bare DEL and lone surrogates.
+    text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return text.encode(errors="replace").decode()

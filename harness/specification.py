@@ -1,0 +1,85 @@
+"""The specification as Markdown, generated from the clauses."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import groupby
+
+from fsdp_conformance.harness.adapter.capabilities import Capability, Situation
+from fsdp_conformance.harness.clauses import AREAS, SPEC_VERSION, Clause, Level, catalogue
+
+_PREAMBLE = """\
+# The FSDP specification, version {version}
+
+<!-- Generated from the clauses in suites/: fsdp-conformance spec > docs/specification.md -->
+
+A library is *conformant* on a device if it meets every core clause there, and every optional clause
+whose capabilities it declares. Each clause is checked by the test that carries its text, on every
+rank. "Must" states a requirement and "may" a freedom. Notes explain, and require nothing.
+
+| level | clauses | meaning |
+|---|---|---|
+| core | {core} | What any correct FSDP must do. It cannot be declared unsupported. |
+| optional | {optional} | Binding where the capabilities that it needs are declared. |
+| recommended | {recommended} | Hard cases that good libraries survive. Never part of the verdict. |
+
+A case that uses an option needs that option's capability too. Without it that case alone is
+unsupported. Clause ids are stable.
+
+## Terms
+
+| term | meaning |
+|---|---|
+{terms}
+"""
+
+_TERMS = {
+    "rank, world": "One process with one device, and all of them. N is their number.",
+    "plain model": "The user's `nn.Module`, before any library has touched it.",
+    "unit": "A module whose parameters, apart from those of units inside it, are gathered and "
+    "freed together. A library may divide the model more finely than it was asked to.",
+    "root, inner unit": "The outermost unit, and any other. *Nested* means that the root has "
+    "parameters of its own as well as an inner unit.",
+    "managed, ignored": "Parameters that the library shards and reduces, and those that it is told "
+    "to leave alone.",
+    "shard": "The part of a unit's state that one rank keeps. It may be padded, uneven or empty.",
+    "flat layout": "A unit's parameters are joined before they are cut. Cutting each parameter "
+    "by itself is just as right.",
+    "gathered, freed": "Whether a unit's whole parameters are in a rank's memory, or only its shard.",
+    "at rest": "Outside forward, backward and any summon, with no backward still to come.",
+    "master weights": "The values that the optimizer updates, in the plain model's own dtype.",
+    "summon": "A context in which the user sees whole master weights.",
+    "strategy": "*Full* sharding frees each inner unit after its forward. *Grad-op* keeps it until "
+    "its backward. *None* shards nothing.",
+    "hybrid, replica": "R × S sharding has R replicas of the model, each sharded over S ranks.",
+    "offload": "Shards, their gradients and the optimizer's step are on the CPU.",
+    "reference": "The plain model in float64, run on each rank's own batch, with the managed "
+    "gradients averaged over the ranks. Buffers, ignored parameters and per-rank experts stay per "
+    "rank, and only SyncBatchNorm sees the joined batch.",
+    "match, train correctly": "Outputs, gradients and weights lie within the "
+    "[tolerance](writing-tests.md#the-reference) of the reference's. A gradient that is absent "
+    "counts as zero.",
+    "exactly": "With no tolerance.",
+    "refuse, warn": "Raise an error or give a warning, in the words that the adapter declares for "
+    "the [situation](#situations).",
+}
+
+
+def render() -> str:
+    clauses = catalogue()
+    counts = Counter(clause.level for clause in clauses)
+    terms = "\n".join(f"| {term} | {meaning} |" for term, meaning in _TERMS.items())
+    levels = {level.value: counts[level] for level in Level}
+    parts = [_PREAMBLE.format(version=SPEC_VERSION, terms=terms, **levels)]
+    for area, members in groupby(clauses, lambda clause: clause.id.partition(".")[0]):
+        parts += [f"## {area}\n\n{AREAS[area]}\n", *map(_clause, members)]
+    for title, names in (("Capabilities", Capability), ("Situations", Situation)):
+        rows = "".join(f"| `{each}` | {each.meaning} |\n" for each in names)
+        parts.append(f"## {title}\n\n| name | meaning |\n|---|---|\n{rows}")
+    return "\n".join(parts)
+
+
+def _clause(clause: Clause) -> str:
+    needs = f"; needs {', '.join(f'`{each}`' for each in clause.needs)}" if clause.needs else ""
+    note = f"\nNote: {clause.note}\n" if clause.note else ""
+    return f"### `{clause.id}`\n\n*{clause.level.capitalize()}*{needs}. {clause.text}\n{note}"

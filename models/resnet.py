@@ -108,7 +108,7 @@ def resnet50(norm: Norm = nn.BatchNorm2d, side: int = 64) -> ResNet:
 def narrow_resnet(norm: Norm = nn.BatchNorm2d) -> ResNet:
     """Two blocks, smooth throughout, with enough values per channel for stable statistics."""
     return ResNet(
-        stages=[(3, 1), (5, 1)],
+        stages=[(5, 1), (7, 1)],
         classes=7,
         images=(5, 21),
         norm=norm,

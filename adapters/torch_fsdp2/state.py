@@ -2,18 +2,72 @@
 
 from __future__ import annotations
 
-from torch import nn
+from collections.abc import Mapping
+from typing import Any
 
+from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict as helpers
+from torch.distributed.checkpoint.state_dict import StateDictOptions
+
+from fsdp_conformance.adapters._checkpoints import ShardedCheckpoints
 from fsdp_conformance.adapters.torch_fsdp2.tree import Tree
 from fsdp_conformance.harness import Capability, Recipe, Situation, Wording
 
-CAPABILITIES: tuple[Capability, ...] = ()
-WORDING: dict[Situation, Wording] = {}
+CAPABILITIES = (
+    Capability.STATE_DICT,
+    Capability.RANK0_STATE_DICT,
+    Capability.LOAD_STATE_DICT,
+    Capability.BROADCAST_LOAD,
+    Capability.OPTIMIZER_STATE,
+    Capability.SHARDED_CHECKPOINT,
+    Capability.RESHARD_WORLD,
+    Capability.RESHARD_UNITS,
+    Capability.META_INIT,
+    Capability.DEFERRED_INIT,
+)
+WORDING = {Situation.STATE_MISMATCH: Wording(RuntimeError, r"Error\(s\) in loading state_dict")}
+SHIMS = (
+    "state dicts and checkpoints go through torch.distributed.checkpoint and its helpers",
+    "a meta model gets to_empty and then reset_parameters after sharding, as the library leaves "
+    "that to its user",
+)
 
 
 def materialise(model: nn.Module, recipe: Recipe) -> None:
     """After sharding: give a model on the meta device its memory and its values."""
+    tensors = [*model.parameters(), *model.buffers()]
+    if not (recipe.options.meta_init and any(tensor.is_meta for tensor in tensors)):
+        return
+    model.to_empty(device="cpu" if recipe.options.cpu_offload else recipe.device)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(recipe.device))  # Only parameters are offloaded.
+        if recipe.initialise:
+            recipe.initialise(module)
+        elif callable(reset := getattr(module, "reset_parameters", None)):
+            reset()
 
 
-class State(Tree):
-    pass
+class State(Tree, ShardedCheckpoints):
+    def state_dict(self) -> dict[str, Any]:
+        return helpers.get_model_state_dict(self.module, options=_whole())
+
+    def rank0_state_dict(self) -> dict[str, Any]:
+        return helpers.get_model_state_dict(self.module, options=_whole(cpu_offload=True))
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        helpers.set_model_state_dict(self.module, dict(state), options=_whole())
+
+    def load_from_rank0(self, state: Mapping[str, Tensor]) -> None:
+        options = _whole(broadcast_from_rank0=True)
+        helpers.set_model_state_dict(self.module, dict(state), options=options)
+
+    def optimizer_state(self) -> dict[str, Any]:
+        return helpers.get_optimizer_state_dict(self.module, self.optimizer, options=_whole())
+
+    def load_optimizer_state(self, state: Mapping[str, Any]) -> None:
+        helpers.set_optimizer_state_dict(self.module, self.optimizer, dict(state), options=_whole())
+
+
+def _whole(**settings: Any) -> StateDictOptions:
+    return StateDictOptions(full_state_dict=True, **settings)

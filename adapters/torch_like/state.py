@@ -2,21 +2,81 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from fsdp_conformance.adapters.torch_like.tree import Tree
-from fsdp_conformance.harness import Capability, Recipe, Situation, Wording
+from torch import Tensor, nn
 
-CAPABILITIES = (Capability.STATE_DICT, Capability.META_INIT)
-WORDING: dict[Situation, Wording] = {}
+from fsdp_conformance.adapters._checkpoints import ShardedCheckpoints
+from fsdp_conformance.adapters.torch_like.tree import Tree
+from fsdp_conformance.harness import Capability, Recipe, Situation, StateKind, Wording
+
+CAPABILITIES = (
+    Capability.STATE_DICT,
+    Capability.RANK0_STATE_DICT,
+    Capability.LOAD_STATE_DICT,
+    Capability.OPTIMIZER_STATE,
+    Capability.SHARDED_CHECKPOINT,
+    Capability.RESHARD_WORLD,
+    Capability.RESHARD_UNITS,
+    Capability.STATE_DICT_CONFIG,
+    Capability.META_INIT,
+    Capability.DEFERRED_INIT,
+)
+WORDING = {
+    Situation.STATE_MISMATCH: Wording(RuntimeError, r"Error\(s\) in loading state_dict"),
+    Situation.WRONG_STATE_CONFIG: Wording(RuntimeError, "Expected state_dict_config of type"),
+}
+SHIMS = ("sharded checkpoints go through torch.distributed.checkpoint and its state_dict helpers",)
+
+_TYPES = {"full": "FULL_STATE_DICT", "sharded": "SHARDED_STATE_DICT"}
+_CONFIGS = {"full": "FullStateDictConfig", "sharded": "ShardedStateDictConfig"}
 
 
 def init_arguments(recipe: Recipe) -> dict[str, Any]:
     """The constructor's arguments that concern a model on the meta device."""
-    return {}
+    if (initialise := recipe.initialise) is None:
+        return {}
+
+    def materialise(module: nn.Module) -> None:
+        initialise(module.to_empty(device=recipe.device, recurse=False))
+
+    return {"param_init_fn": materialise}
 
 
-class State(Tree):
+class State(Tree, ShardedCheckpoints):
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = self.module.state_dict()
         return state
+
+    def rank0_state_dict(self) -> dict[str, Any]:
+        with self.fsdp.state_dict_type(
+            self.module,
+            self._type("full"),
+            self._config("full", offload_to_cpu=True, rank0_only=True),
+        ):
+            return self.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.module.load_state_dict(state)
+
+    def optimizer_state(self) -> dict[str, Any]:
+        state: dict[str, Any] = self.fsdp.optim_state_dict(
+            self.module, self.optimizer, group=self.recipe.group
+        )
+        return state
+
+    def load_optimizer_state(self, state: Mapping[str, Any]) -> None:
+        mine = self.fsdp.optim_state_dict_to_load(
+            self.module, self.optimizer, state, group=self.recipe.group
+        )
+        self.optimizer.load_state_dict(mine)
+
+    def configure_state_dict(self, kind: StateKind, config: StateKind) -> None:
+        self.fsdp.set_state_dict_type(self.module, self._type(kind), self._config(config))
+
+    def _type(self, kind: StateKind) -> Any:
+        return self.adapter.lookup("StateDictType")[_TYPES[kind]]
+
+    def _config(self, kind: StateKind, **settings: bool) -> Any:
+        return self.adapter.lookup(_CONFIGS[kind])(**settings)

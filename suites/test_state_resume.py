@@ -1,0 +1,365 @@
+"""state: the optimizer's state, checkpoints, and resuming from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fsdp_conformance.harness import (
+    Capability,
+    Level,
+    OptimizerFactory,
+    ParameterGroup,
+    Precision,
+    Strategy,
+    World,
+    adam,
+    assert_same_tensors,
+    clause,
+    min_world_size,
+    pairwise,
+    precondition,
+)
+from fsdp_conformance.models.stateful import Counted, Frozen, Tied, Tiny
+from fsdp_conformance.suites._cases import Arguments, cases
+from fsdp_conformance.suites._saving import (
+    OFFLOADS,
+    OPTIMIZERS,
+    PRECISIONS,
+    SHARDED,
+    STRATEGIES,
+    UNITS,
+    WHOLE,
+    Checkpoint,
+    assert_identical,
+    assert_loaded,
+    assert_optimizer_state,
+    assert_resumes,
+    each_checkpoint,
+    each_rewrapping,
+    moments,
+    progress_on_rank0,
+    reseeded,
+    spare_batch,
+    stranger,
+    take_step,
+    trained,
+)
+
+Wrappings = tuple[Sequence[str], Sequence[str]]
+
+each_stateful_optimizer = cases("optimizer", **OPTIMIZERS)
+each_combination = pairwise(
+    optimizer=OPTIMIZERS, strategy=STRATEGIES, precision=PRECISIONS, offload=OFFLOADS
+)
+
+
+def resume(
+    world: World, checkpoint: Checkpoint, folder: Path, model: Any = Counted, **more: Any
+) -> None:
+    """Collective: train, save, load into a model that has never run, and go on in both."""
+    __tracebackhide__ = True
+    world.require(*checkpoint.needs)
+    trial = trained(world, model, **more)
+    checkpoint.save(trial.sharded, folder)
+    resumed = stranger(world, model, **more)
+    checkpoint.load(resumed, folder)
+    assert_resumes(world, trial, resumed)
+
+
+@clause("state.optimizer", Level.OPTIONAL, needs=[Capability.OPTIMIZER_STATE])
+@each_stateful_optimizer
+@cases("options", plain={}, no_shard={"strategy": Strategy.NONE}, offload={"cpu_offload": True})
+def test_optimizer(fsdp_world: World, options: Arguments, optimizer: OptimizerFactory) -> None:
+    """The whole optimizer state must be what a plain optimizer would hold, under the parameters'
+    original names and in their shapes: every moment, the step count and the settings, the same on
+    every rank."""
+    trial = trained(fsdp_world, optimizer=optimizer, **options)
+
+    state = trial.sharded.optimizer_state()
+
+    assert_optimizer_state(trial, state)
+    mine = moments(state)
+    assert_same_tensors(mine, fsdp_world.gather(mine)[0], "the state differs from rank 0's")
+
+
+@clause("state.resume_whole", Level.OPTIONAL, needs=WHOLE.needs)
+@each_combination
+def test_resume_whole(
+    fsdp_world: World,
+    tmp_path: Path,
+    optimizer: OptimizerFactory,
+    strategy: Strategy,
+    precision: Precision | None,
+    offload: bool,
+) -> None:
+    """A new, differently seeded model that loads the whole model and optimizer state must go on
+    exactly as the run that never stopped."""
+    options: Arguments = {"strategy": strategy, "precision": precision, "cpu_offload": offload}
+    resume(fsdp_world, WHOLE, tmp_path, optimizer=optimizer, **options)
+
+
+@clause("state.resume_sharded", Level.OPTIONAL, needs=SHARDED.needs)
+@each_combination
+def test_resume_sharded(
+    fsdp_world: World,
+    tmp_path: Path,
+    optimizer: OptimizerFactory,
+    strategy: Strategy,
+    precision: Precision | None,
+    offload: bool,
+) -> None:
+    """A new, differently seeded model that loads a sharded checkpoint of the model and its
+    optimizer must go on exactly as the run that never stopped."""
+    options: Arguments = {"strategy": strategy, "precision": precision, "cpu_offload": offload}
+    resume(fsdp_world, SHARDED, tmp_path, optimizer=optimizer, **options)
+
+
+@clause("state.resume_tied", Level.OPTIONAL)
+@each_checkpoint
+def test_resume_tied(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:
+    """After loading a checkpoint, whole or sharded, tied weights must still be one parameter with
+    one optimizer state."""
+    resume(fsdp_world, checkpoint, tmp_path, Tied, optimizer=adam)
+
+
+@clause("state.resume_frozen", Level.OPTIONAL)
+@each_checkpoint
+def test_resume_frozen(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:
+    """A checkpoint, whole or sharded, must restore a frozen unit, which has no optimizer state,
+    and leave it frozen."""
+    resume(fsdp_world, checkpoint, tmp_path, Frozen, optimizer=adam)
+
+
+@clause("state.resume_empty_shards", Level.OPTIONAL)
+@min_world_size(2)
+@each_checkpoint
+def test_resume_empty_shards(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:
+    """A checkpoint, whole or sharded, must restore the model and its optimizer even where a rank
+    holds no element of a unit."""
+    resume(fsdp_world, checkpoint, tmp_path, Tiny, optimizer=adam)
+
+
+@clause("state.resume_settings", Level.OPTIONAL, needs=[Capability.UNIT_PARAMETER_GROUPS])
+@each_checkpoint
+def test_resume_settings(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:
+    """A checkpoint, whole or sharded, must restore the settings of each of the optimizer's groups,
+    over those that the new optimizer was built with."""
+    world = fsdp_world
+    world.require(*checkpoint.needs)
+    groups = (ParameterGroup(("head",), {"lr": 0.07, "betas": (0.8, 0.9)}),)
+    trial = trained(world, optimizer=adam, parameter_groups=groups)
+    checkpoint.save(trial.sharded, tmp_path)
+
+    def other_adam(parameters: Iterable[Any]) -> torch.optim.Optimizer:
+        return torch.optim.Adam(parameters, lr=0.5)
+
+    others = (ParameterGroup(("head",), {"lr": 0.25}),)
+    resumed = stranger(world, optimizer=other_adam, parameter_groups=others)
+    checkpoint.load(resumed, tmp_path)
+
+    assert_resumes(world, trial, resumed)
+
+
+@clause("state.roll_back", Level.OPTIONAL)
+@each_checkpoint
+def test_roll_back(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:
+    """Loading a checkpoint, whole or sharded, into a model that has been trained must replace all
+    its weights, buffers, moments and step counts."""
+    world = fsdp_world
+    world.require(*checkpoint.needs)
+    trial = trained(world, optimizer=adam)
+    checkpoint.save(trial.sharded, tmp_path)
+    used = stranger(world, optimizer=adam)
+    for _ in range(3):
+        take_step(used, spare_batch(trial))
+
+    checkpoint.load(used, tmp_path)
+
+    assert_resumes(world, trial, used)
+
+
+@clause("state.saving_changes_nothing", Level.OPTIONAL)
+@each_checkpoint
+def test_saving_changes_nothing(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:
+    """Saving a model and its optimizer, whole or sharded, between steps or between a backward and
+    its step, must leave training exactly as it is without saving."""
+    world = fsdp_world
+    world.require(*checkpoint.needs)
+    trial = world.trial(world.recipe(Counted, UNITS, optimizer=adam))
+    undisturbed = world.shard(trial.recipe)
+
+    for step in range(3):
+        forward = trial.forward()
+        trial.backward(forward)
+        if step == 1:
+            checkpoint.save(trial.sharded, tmp_path / "within")
+        trial.finish_step()
+        if step == 0:
+            checkpoint.save(trial.sharded, tmp_path / "between")
+        take_step(undisturbed, forward.inputs[0][0])
+
+    assert_identical(trial.check_state(), undisturbed.full_state(), "saving changed the training")
+
+
+@clause("state.saving_before_first_step", Level.OPTIONAL)
+@each_stateful_optimizer
+@each_checkpoint
+def test_saving_before_first_step(
+    fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint, optimizer: OptimizerFactory
+) -> None:
+    """Reading the optimizer's state before its first step, whole or sharded, must not count as a
+    step: training must then go as if it had not been read.
+
+    The momentum optimizer has dampening, without which a step on zero gradients leaves no trace."""
+    world = fsdp_world
+    world.require(*checkpoint.needs)
+
+    def damped(parameters: Iterable[Any]) -> torch.optim.Optimizer:
+        built = optimizer(parameters)
+        for group in built.param_groups:
+            group.update({"dampening": 0.5} if "dampening" in group else {})
+        return built
+
+    trial = world.trial(world.recipe(Counted, UNITS, optimizer=damped))
+
+    checkpoint.save(trial.sharded, tmp_path)
+
+    trial.backward(trial.forward())
+    trial.finish_step()
+    trial.check_state()
+    trial.train(1)
+
+
+@clause("state.sharded_model_only", Level.OPTIONAL, needs=SHARDED.needs)
+@cases("steps", fresh=0, trained=1)
+def test_sharded_model_only(fsdp_world: World, tmp_path: Path, steps: int) -> None:
+    """A sharded checkpoint of the model alone must load exactly, whether or not either model has
+    run, and leave the optimizer's state as it is."""
+    world = fsdp_world
+    stranger(world, Tied).save_shards(tmp_path, optimizer=False)
+    state = reseeded(world, Tied)().state_dict()
+    trial = world.trial(world.recipe(Tied, UNITS, optimizer=adam))
+    if steps:
+        trial.train(steps)
+
+    trial.sharded.load_shards(tmp_path, optimizer=False)
+
+    assert_identical(trial.sharded.full_state(), state, "wrong state after loading")
+    trial.expect(state)
+    trial.train(2)
+
+
+@clause("state.whole_other_wrapping", Level.OPTIONAL, needs=WHOLE.needs)
+@each_rewrapping
+def test_whole_other_wrapping(fsdp_world: World, tmp_path: Path, wrappings: Wrappings) -> None:
+    """The whole model and optimizer state must load exactly under another division into units,
+    also where a sub-block is a unit inside a unit, and training must go on from it."""
+    world = fsdp_world
+    trial = trained(world, Counted, wrappings[0], optimizer=adam)
+    WHOLE.save(trial.sharded, tmp_path)
+    resumed = stranger(world, Counted, wrappings[1], optimizer=adam)
+
+    WHOLE.load(resumed, tmp_path)
+
+    assert_resumes(world, trial, resumed, exactly=False)
+
+
+@clause(
+    "state.sharded_other_wrapping",
+    Level.OPTIONAL,
+    needs=[*SHARDED.needs, Capability.RESHARD_UNITS],
+)
+@each_rewrapping
+def test_sharded_other_wrapping(fsdp_world: World, tmp_path: Path, wrappings: Wrappings) -> None:
+    """A sharded checkpoint of the model and its optimizer must load exactly under another division
+    into units, and training must go on from it."""
+    world = fsdp_world
+    trial = trained(world, Counted, wrappings[0], optimizer=adam)
+    SHARDED.save(trial.sharded, tmp_path)
+    resumed = stranger(world, Counted, wrappings[1], optimizer=adam)
+
+    SHARDED.load(resumed, tmp_path)
+
+    assert_resumes(world, trial, resumed, exactly=False)
+
+
+@clause(
+    "state.sharded_other_world",
+    Level.OPTIONAL,
+    needs=[*SHARDED.needs, Capability.RESHARD_WORLD, Capability.SUBGROUP],
+)
+@min_world_size(2)
+@cases("grow", shrink=False, grow=True)
+def test_sharded_other_world(fsdp_world: World, tmp_path: Path, grow: bool) -> None:
+    """A sharded checkpoint of the model and its optimizer must load exactly on fewer ranks and on
+    more, and training must go on from it.
+
+    The smaller world is all ranks but the last, which meanwhile trains a model of its own."""
+    world = fsdp_world
+    part = world.subgroup([range(world.size - 1), [world.size - 1]])
+    old, new = (part, world.group) if grow else (world.group, part)
+    inside = world.rank < world.size - 1
+    source = trained(world, optimizer=adam, group=old)
+    if inside or not grow:
+        SHARDED.save(source.sharded, tmp_path)
+    target = world.trial(world.recipe(reseeded(world), UNITS, optimizer=adam, group=new))
+    progress = progress_on_rank0(world, source)
+
+    if inside or grow:
+        SHARDED.load(target.sharded, tmp_path)
+        assert_loaded(target, progress)
+
+    target.train(2)
+
+
+@clause("state.whole_other_world", Level.OPTIONAL, needs=[*WHOLE.needs, Capability.SUBGROUP])
+@min_world_size(2)
+def test_whole_other_world(fsdp_world: World, tmp_path: Path) -> None:
+    """The whole model and optimizer state must load exactly on fewer ranks, and training must go
+    on from it."""
+    world = fsdp_world
+    part = world.subgroup([range(world.size - 1), [world.size - 1]])
+    source = trained(world, optimizer=adam)
+    WHOLE.save(source.sharded, tmp_path)
+    target = world.trial(world.recipe(reseeded(world), UNITS, optimizer=adam, group=part))
+    progress = progress_on_rank0(world, source)
+
+    WHOLE.load(target.sharded, tmp_path)
+
+    assert_loaded(target, progress)
+    target.train(2)
+
+
+@clause("state.within_group", Level.OPTIONAL, needs=[Capability.SUBGROUP])
+@min_world_size(2)
+@cases(
+    "capability",
+    model=Capability.STATE_DICT,
+    first_rank=Capability.RANK0_STATE_DICT,
+    optimizer=Capability.OPTIMIZER_STATE,
+)
+def test_within_group(fsdp_world: World, capability: Capability) -> None:
+    """Models that train side by side, each in a process group of its own, must each give their own
+    model and optimizer state. A state dict for one rank goes to the group's first."""
+    world = fsdp_world
+    world.require(capability)
+    group = world.subgroup([range(0, world.size, 2), range(1, world.size, 2)])
+    trial = trained(world, optimizer=adam, group=group)
+    expected = trial.check_state()
+    first, second = world.gather(expected["gate"])[:2]
+    precondition(not torch.equal(first, second), "the groups' weights differ")
+
+    if capability == Capability.OPTIMIZER_STATE:
+        assert_optimizer_state(trial, trial.sharded.optimizer_state())
+    elif capability == Capability.STATE_DICT:
+        assert_identical(trial.sharded.state_dict(), expected, "wrong state dict")
+    else:
+        state = trial.sharded.rank0_state_dict()
+        if group.rank() == 0:
+            assert_identical(state, expected, "wrong state dict on the group's first rank")
+        else:
+            assert "gate" not in state, "only the group's first rank may get parameters"

@@ -69,7 +69,11 @@ def test_contains_unit(fsdp_world: World, optimizer: OptimizerFactory) -> None:
         trial.train(2)
 
 
-@clause("ignored.unit_refused", Level.OPTIONAL, needs=[IGNORED, Capability.WRAP])
+@clause(
+    "ignored.unit_refused",
+    Level.OPTIONAL,
+    needs=[IGNORED, Capability.REFUSES_IGNORED_UNIT, Capability.WRAP],
+)
 @cases("unit", child="head", grandchild="inner.core")
 def test_unit_refused(fsdp_world: World, unit: str) -> None:
     """Naming a unit as an ignored module must be refused, and must leave the model usable."""

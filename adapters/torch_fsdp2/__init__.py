@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.adapters._meshes import hybrid_mesh
 from fsdp_conformance.adapters.torch_fsdp2 import gradients, state
@@ -18,9 +21,12 @@ from fsdp_conformance.harness import (
     Adapter,
     Capability,
     ClassPolicy,
+    OptimizerFactory,
     Prefetch,
     Recipe,
+    Situation,
     Strategy,
+    Wording,
     Wrapping,
 )
 
@@ -33,7 +39,10 @@ class Fsdp2Adapter(Adapter):
     name = "torch-fsdp2"
     version = str(torch.__version__)
     deviations = Path(__file__).with_name("deviations.toml")
-    wording = state.WORDING
+    wording: Mapping[Situation, Wording] = {
+        **state.WORDING,
+        Situation.TIED_ACROSS_UNITS: Wording(ValueError, "already managed by another FSDP group"),
+    }
     capabilities = frozenset(
         {
             Capability.WRAP,
@@ -67,21 +76,27 @@ class Fsdp2Adapter(Adapter):
     )
 
     def shims(self, device_type: str) -> Sequence[str]:
-        return ["a class policy is the usual loop over modules, since the library has no policies"]
+        return [
+            "a class policy is the usual loop over modules, since the library has no policies",
+            "ignored parameters have optimizer groups of their own, since they are no DTensors",
+        ]
 
     def shard(self, recipe: Recipe) -> Fsdp2Sharded:
         model = recipe.model()
         if isinstance(recipe.units, ClassPolicy):
             classes, inner = recipe.units.classes, list(model.named_modules())[:0:-1]
-            paths = [path for path, module in inner if isinstance(module, classes)]
+            paths = [at for at, m in inner if isinstance(m, classes) and not recipe.ignores(at)]
         else:
             paths = recipe.unit_paths()
-        ignored = tuple(model.get_submodule(path).to(recipe.device) for path in recipe.ignored)
+        ignored = {path: model.get_submodule(path).to(recipe.device) for path in recipe.ignored}
         hybrid = hybrid_mesh(recipe) if recipe.options.replicas else None
         for path in [*paths, ""] if recipe.shard_root else paths:
-            group = recipe.unit_groups.get(path, recipe.group)
+            prefix = f"{path}." if path else ""
             wrapping = Wrapping(
-                device=recipe.device, group=group, options=recipe.options, ignored=ignored
+                device=recipe.device,
+                group=recipe.unit_groups.get(path, recipe.group),
+                options=recipe.options,
+                ignored=tuple(each for at, each in ignored.items() if at.startswith(prefix)),
             )
             _shard(model.get_submodule(path), wrapping, hybrid)
         state.materialise(model, recipe)
@@ -96,7 +111,21 @@ class Fsdp2Adapter(Adapter):
         return module
 
     def manage(self, root: nn.Module, recipe: Recipe) -> Fsdp2Sharded:
+        if recipe.ignored:
+            recipe = replace(recipe, optimizer=partial(_with_plain_apart, recipe.optimizer))
         return Fsdp2Sharded(root, recipe)
+
+
+def _with_plain_apart(factory: OptimizerFactory, given: Iterable[Any]) -> torch.optim.Optimizer:
+    """An optimizer steps a group with one operator, which takes DTensors or plain tensors."""
+    listed = list(given)
+    groups = listed if isinstance(listed[0], dict) else [{"params": listed}]
+    return factory(
+        {**group, "params": weights}
+        for group in groups
+        for sharded in (True, False)
+        if (weights := [p for p in group["params"] if isinstance(p, DTensor) == sharded])
+    )
 
 
 def _shard(module: nn.Module, wrapping: Wrapping, mesh: DeviceMesh | None = None) -> None:

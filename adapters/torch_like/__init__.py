@@ -56,6 +56,7 @@ class TorchLikeAdapter(Adapter):
             Capability.CLASS_POLICY,
             Capability.ALWAYS_POLICY,
             Capability.IGNORED_MODULES,
+            Capability.REFUSES_IGNORED_UNIT,
             Capability.LOCAL_PARAMETERS,
             Capability.FLAT_LAYOUT,
             Capability.KEEPS_ROOT_GATHERED,
@@ -111,7 +112,6 @@ class TorchLikeAdapter(Adapter):
             raise TypeError("set `api` to a module that has FullyShardedDataParallel")
         if self.use_orig_params:
             self.capabilities |= {Capability.PARAMETER_GROUPS, Capability.PARTLY_FROZEN}
-        if self.use_orig_params:
             # Each parameter then starts at an aligned address, with padding in between.
             self.capabilities = frozenset(self.capabilities) - {Capability.FLAT_LAYOUT}
 

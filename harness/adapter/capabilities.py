@@ -29,6 +29,10 @@ class Capability(_Documented):
     CLASS_POLICY = "class_policy", "Units can be chosen by a `ClassPolicy`."
     ALWAYS_POLICY = "always_policy", "Every module can be made a unit by an `AlwaysPolicy`."
     IGNORED_MODULES = "ignored_modules", "The modules in `ignored` are left to their owner."
+    REFUSES_IGNORED_UNIT = (
+        "refuses_ignored_unit",
+        "What is ignored is named by module, and the library checks that none of them is a unit.",
+    )
     LOCAL_PARAMETERS = (
         "local_parameters",
         "`Sharded.local_parameters` shows what this rank holds of a unit.",

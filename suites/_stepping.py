@@ -1,0 +1,71 @@
+"""Watch the tensors that the optimizer really steps, whichever the library has put into it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fsdp_conformance.harness import OptimizerFactory, World, assert_close
+
+SLACK = 1.125
+"""How far padding and uneven cuts may take a rank beyond an equal share of a large model."""
+
+
+def _local(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).cpu().flatten().clone()
+
+
+class StepProbe:
+    """An optimizer factory that keeps copies of what this rank held after its latest step.
+
+    It watches the first optimizer that it builds. That is the library's; the reference's follow.
+    """
+
+    def __init__(self, factory: OptimizerFactory) -> None:
+        self._factory = factory
+        self._watching = False
+        self._held: dict[str, dict[int, Tensor]] = {}
+
+    def __call__(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
+        optimizer = self._factory(parameters)
+        if not self._watching:
+            optimizer.register_step_post_hook(self._record)
+            self._watching = True
+        return optimizer
+
+    def _record(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups:
+            for weight in group["params"]:
+                found = {"weight": weight, "grad": weight.grad, **optimizer.state.get(weight, {})}
+                for kind, value in found.items():
+                    if isinstance(value, Tensor):
+                        self._held.setdefault(kind, {})[id(weight)] = _local(value)
+
+    def take(self) -> dict[str, Tensor]:
+        """One vector each for "weight", "grad" and the keys of the optimizer's state."""
+        held, self._held = self._held, {}
+        assert held, "the optimizer from the recipe's factory was not stepped"
+        return {kind: torch.cat(list(parts.values())) for kind, parts in held.items()}
+
+
+def assert_shared_out(world: World, mine: Tensor | None, total: int, what: str) -> Tensor:
+    """Collective: no rank holds much more than its share of `total` elements. Returns them all."""
+    __tracebackhide__ = True
+    ranks = world.gather(torch.empty(0) if mine is None else mine)
+    sizes = [len(each) for each in ranks]
+    if max(sizes) > SLACK * total / world.size or sum(sizes) < total:
+        raise AssertionError(f"the ranks must divide {total} elements of {what}, but hold {sizes}")
+    return torch.cat(ranks)
+
+
+def assert_each_once(held: Tensor, whole: Mapping[str, Tensor], what: str) -> None:
+    """Zeros aside, which may be padding, `held` has the values of `whole` in any order."""
+    __tracebackhide__ = True
+    values = torch.cat([each.flatten() for each in whole.values()])
+    found, expected = (each[each != 0].sort().values for each in (held, values))
+    assert_close(found, expected, f"the ranks must hold each element of {what} once")

@@ -1,0 +1,74 @@
+"""The factors that training clauses run under, and the steps that they share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_conformance.harness import Strategy, Trial, World, adam, adamw, momentum, sgd
+from fsdp_conformance.models.scales import Scales
+from fsdp_conformance.suites._cases import cases
+
+STRATEGIES = {"full": Strategy.FULL, "grad-op": Strategy.GRAD_OP, "no-shard": Strategy.NONE}
+OFFLOAD = {"resident": False, "offload": True}
+OPTIMIZERS = {"sgd": sgd, "momentum": momentum, "adam": adam, "adamw": adamw}
+
+each_strategy = cases("strategy", **STRATEGIES)
+each_part = cases("part", root="stem", inner="inner")
+"""For `Scales`: a part that the root manages, and one that is a unit."""
+
+
+def total(output: Tensor) -> Tensor:
+    """The loss under which `Scales` computes exactly."""
+    return output.sum()
+
+
+def exact_trial(
+    world: World, model: Callable[[int], nn.Module] = Scales, **arguments: Any
+) -> Trial:
+    """A trial of a kind of `Scales`, without any tolerance. `arguments` go to the recipe."""
+    arguments = {"units": Scales.UNITS, **arguments}
+    return world.trial(world.recipe(lambda: model(world.size), **arguments), exact=True)
+
+
+def exact_steps(trial: Trial, steps: int = 2) -> None:
+    """`Trial.train` for `exact_trial`."""
+    __tracebackhide__ = True
+    for _ in range(steps):
+        trial.backward(trial.forward(), loss=total)
+        trial.finish_step()
+    trial.check_state()
+
+
+def train_with(trial: Trial, keyword: str, values: Iterable[object]) -> None:
+    """`Trial.train`, with one step for each value of a keyword argument of the model."""
+    __tracebackhide__ = True
+    for value in values:
+        trial.backward(trial.forward(*trial.batch(), **{keyword: value}))
+        trial.finish_step()
+    trial.check_state()
+
+
+def evaluate(trial: Trial) -> None:
+    """One compared forward, in evaluation mode and without gradients."""
+    __tracebackhide__ = True
+    trial.set_mode(False)
+    with torch.no_grad():
+        trial.forward()
+    trial.set_mode(True)
+
+
+def frozen(factory: Callable[[], nn.Module], paths: Iterable[str]) -> Callable[[], nn.Module]:
+    """`factory`, with the parameters at or below `paths` requiring no gradient."""
+    prefixes = tuple(f"{path}." for path in paths)
+
+    def build() -> nn.Module:
+        model = factory()
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(not f"{name}.".startswith(prefixes))
+        return model
+
+    return build

@@ -1,12 +1,12 @@
 """Models whose state is awkward to save: it changes in forward, or is tied, frozen or tiny.
 
-All take the same inputs, and all have the units of `Nested`.
+All but `Factor` have the units of `Nested`.
 """
 
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from fsdp_conformance.models.dense import Dense, Nested
 
@@ -47,7 +47,9 @@ class Frozen(Counted):
         self.inner.core.requires_grad_(False)
 
 
-class _Factor(nn.Module):
+class Factor(nn.Module):
+    """One element in all, so that every rank but one holds nothing."""
+
     def __init__(self) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.rand(1) + 0.5)
@@ -55,11 +57,14 @@ class _Factor(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x * self.weight
 
+    def batch(self, generator: Generator) -> tuple[Tensor]:
+        return (torch.randn(3, 5, generator=generator),)
+
 
 class Tiny(Counted):
     """The last unit has one element, so that every rank but one holds nothing of it."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.set_submodule("head", nn.Sequential(_Factor()))
+        self.set_submodule("head", Factor())
         self.offset = torch.rand(5)

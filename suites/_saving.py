@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fsdp_conformance.harness import (
     Capability,
+    Pass,
     Precision,
     Sharded,
     Strategy,
@@ -82,12 +83,24 @@ SHARDED = Checkpoint(
 each_checkpoint = cases("checkpoint", whole=WHOLE, sharded=SHARDED)
 
 
+def advance(trial: Trial) -> Pass:
+    """One step, of which the outputs are compared. The caller compares the state."""
+    __tracebackhide__ = True
+    forward = trial.forward()
+    trial.backward(forward)
+    trial.step()
+    trial.zero_grad()
+    return forward
+
+
 def trained(
     world: World, model: Factory = Counted, units: Sequence[str] = UNITS, **more: Any
 ) -> Trial:
     """A trial after two steps, so that weights, moments and the counter have all moved."""
     trial = world.trial(world.recipe(model, units, **more))
-    trial.train(2)
+    for _ in range(2):
+        advance(trial)
+    trial.check_state()
     return trial
 
 
@@ -193,9 +206,7 @@ def assert_resumes(world: World, trial: Trial, resumed: Sharded, *, exactly: boo
         loaded, saved = (moments(each.optimizer_state()) for each in (resumed, original))
         assert_same_tensors(loaded, saved, "wrong optimizer state after loading")
     for _ in range(2):
-        forward = trial.forward()
-        trial.backward(forward)
-        trial.finish_step()
+        forward = advance(trial)
         if exactly:
             take_step(original, forward.inputs[0][0])
     state = trial.check_state()

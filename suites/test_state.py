@@ -31,6 +31,7 @@ from fsdp_conformance.suites._saving import (
     STRATEGIES,
     UNITS,
     Factory,
+    advance,
     assert_identical,
     reseeded,
     trained,
@@ -74,8 +75,8 @@ def test_full(fsdp_world: World, model: Factory) -> None:
 
     plain = world.seeded(model)().state_dict()
     assert_identical(trial.sharded.full_state(), plain, "wrong state before any step")
-    trial.train(2)
-    state = trial.sharded.full_state()
+    advance(trial)
+    state = trial.check_state()
     assert_identical(state, world.gather(state)[0], "the state differs from rank 0's")
 
 

@@ -23,7 +23,7 @@ from fsdp_conformance.harness import (
     pairwise,
     precondition,
 )
-from fsdp_conformance.models.stateful import Counted, Frozen, Tied, Tiny
+from fsdp_conformance.models.stateful import Counted, Factor, Frozen, Tied, Tiny
 from fsdp_conformance.suites._cases import Arguments, cases
 from fsdp_conformance.suites._saving import (
     OFFLOADS,
@@ -34,6 +34,7 @@ from fsdp_conformance.suites._saving import (
     UNITS,
     WHOLE,
     Checkpoint,
+    Factory,
     assert_identical,
     assert_loaded,
     assert_optimizer_state,
@@ -58,7 +59,7 @@ each_combination = pairwise(
 
 
 def resume(
-    world: World, checkpoint: Checkpoint, folder: Path, model: Any = Counted, **more: Any
+    world: World, checkpoint: Checkpoint, folder: Path, model: Factory = Counted, **more: Any
 ) -> None:
     """Collective: train, save, load into a model that has never run, and go on in both."""
     __tracebackhide__ = True
@@ -136,11 +137,15 @@ def test_resume_frozen(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint
 
 @clause("state.resume_empty_shards", Level.OPTIONAL)
 @min_world_size(2)
+@cases("layout", unit=(Tiny, UNITS), model=(Factor, ()))
 @each_checkpoint
-def test_resume_empty_shards(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:
+def test_resume_empty_shards(
+    fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint, layout: tuple[Factory, Sequence[str]]
+) -> None:
     """A checkpoint, whole or sharded, must restore the model and its optimizer even where a rank
-    holds no element of a unit."""
-    resume(fsdp_world, checkpoint, tmp_path, Tiny, optimizer=adam)
+    holds no element of a unit, or none of the whole model."""
+    model, units = layout
+    resume(fsdp_world, checkpoint, tmp_path, model, units=units, optimizer=adam)
 
 
 @clause("state.resume_settings", Level.OPTIONAL, needs=[Capability.UNIT_PARAMETER_GROUPS])

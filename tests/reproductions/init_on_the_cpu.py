@@ -1,0 +1,28 @@
+"""An embedding with a padding row is sharded on the meta device, and initialised on the CPU.
+
+Arguments: rank, world size, and a path for the rendezvous file.
+
+Shows on 2 ranks: the padding row is zero: False
+Shows on 2 ranks: the shards are equal: True
+"""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+rank, size = int(sys.argv[1]), int(sys.argv[2])
+dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+mesh = init_device_mesh("cpu", (size,))
+torch.manual_seed(0)
+
+with torch.device("meta"):
+    model = nn.Embedding(4, 3, padding_idx=3)
+fully_shard(model, mesh=mesh).to_empty(device="cpu").reset_parameters()
+weight = model.weight.full_tensor()
+print(f"the padding row is zero: {not weight[3].any()}")
+print(f"the shards are equal: {torch.equal(*weight.chunk(2))}")
+dist.destroy_process_group()

@@ -1,0 +1,41 @@
+"""Each rank reads the state of a model that is sharded over a group of its own.
+
+Arguments: rank, world size, and a path for the rendezvous file.
+
+Shows on 2 ranks: FSDP on the last rank: Global rank 0 is not part of group
+Shows on 2 ranks: fully_shard on the last rank: keys []
+"""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint import state_dict as helpers
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import fully_shard
+
+rank, size = int(sys.argv[1]), int(sys.argv[2])
+dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+group = [dist.new_group([each]) for each in range(size)][rank]
+seen = {}
+
+model = FSDP(nn.Linear(2, 2), process_group=group, device_id=torch.device("cpu"))
+optimizer = torch.optim.Adam(model.parameters())
+model(torch.ones(2)).sum().backward()
+optimizer.step()
+try:
+    seen["FSDP"] = f"keys {list(FSDP.optim_state_dict(model, optimizer, group=group))}"
+except ValueError as error:
+    seen["FSDP"] = str(error)
+
+model = fully_shard(nn.Linear(2, 2), mesh=DeviceMesh.from_group(group, "cpu"))
+options = helpers.StateDictOptions(full_state_dict=True, cpu_offload=True)
+seen["fully_shard"] = f"keys {list(helpers.get_model_state_dict(model, options=options))}"
+
+ranks = [None] * size
+dist.all_gather_object(ranks, seen)
+for name, text in ranks[-1].items():
+    print(f"{name} on the last rank: {text}")
+dist.destroy_process_group()

@@ -20,10 +20,10 @@ from fsdp_conformance.harness.adapter.recipe import (
     Wrapping,
 )
 from fsdp_conformance.harness.clauses import Level, clause, min_world_size, world_size
+from fsdp_conformance.harness.combinations import pairwise
 from fsdp_conformance.harness.judge.compare import assert_close, assert_same_tensors, precondition
 from fsdp_conformance.harness.judge.optimizers import adam, adamw, momentum, sgd
 from fsdp_conformance.harness.judge.trial import Pass, Trial, default_loss
-from fsdp_conformance.harness.pairwise import pairwise
 from fsdp_conformance.harness.probes.collectives import record_collectives
 from fsdp_conformance.harness.probes.forward import ForwardProbe, Seen
 from fsdp_conformance.harness.probes.model import ModelProbe

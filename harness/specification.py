@@ -45,7 +45,7 @@ _TERMS = {
     "shard": "The part of a unit's state that one rank keeps. It may be padded, uneven or empty.",
     "flat layout": "A unit's parameters are joined before they are cut. Cutting each parameter "
     "by itself is just as right.",
-    "gathered, freed": "Whether a unit's whole parameters are in a rank's memory, or only its shard.",
+    "gathered, freed": "Whether a rank holds a unit's whole parameters, or only its shard.",
     "at rest": "Outside forward, backward and any summon, with no backward still to come.",
     "master weights": "The values that the optimizer updates, in the plain model's own dtype.",
     "summon": "A context in which the user sees whole master weights.",

@@ -1,54 +1,72 @@
-"""Each known deviation of torch shows without the harness."""
+"""Each known deviation of torch shows without the harness.
 
+A script's docstring says what rank 0 prints, in lines such as `Shows on 2 ranks: text` or
+`Shows on 2 ranks with torch <2.16: text`. Outside those versions the text must not show.
+"""
+
+import ast
+import functools
+import multiprocessing
 import os
-import subprocess
+import re
+import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
+import torch
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
-SCRIPTS = Path(__file__).with_name("reproductions")
+SCRIPTS = sorted(Path(__file__).with_name("reproductions").glob("*.py"))
+SHOWS = re.compile(r"^Shows on (\d+) ranks?(?: with torch ([^:]+))?: (.+)$", re.MULTILINE)
 
-EXPECTED = {
-    ("rewrap_outer_parameters", 2): [
-        "use_orig_params=False: the outer weight in forward has shape (4, 4), 0 bytes",
-        "use_orig_params=True: the outer weight in forward has shape (10,)",
-    ],
-    ("rewrap_outer_parameters", 1): [
-        "use_orig_params=False: state dict ['_flat_param', '1.weight', '1.bias']"
-    ],
-    ("summon_inner_first", 2): ["forward failed: Non-root FSDP instance's `_is_root`"],
-    ("summon_names_on_root", 1): ["plain ['weight', 'bias'], summoned []"],
-}
+# The ranks are forks of a server that has imported torch and nothing of this project's.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
 
 
-def run_ranks(script, size, store):
-    """What rank 0 prints."""
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, SCRIPTS / f"{script}.py", str(rank), str(size), store],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank in range(size)
-    ]
-    try:
-        outputs = [rank.communicate(timeout=300)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0] * size, "\n".join(outputs)
+def claims(script):
+    return SHOWS.findall(ast.get_docstring(ast.parse(script.read_text())))
+
+
+def run_rank(script, rank, size, directory):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    with open(f"{directory}/{rank}.txt", "w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    sys.argv = [str(script), str(rank), str(size), f"{directory}/store"]
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@functools.cache
+def printed(script, size):
+    with tempfile.TemporaryDirectory() as directory:
+        ranks = [
+            PROCESSES.Process(target=run_rank, args=(script, rank, size, directory))
+            for rank in range(size)
+        ]
+        try:
+            for rank in ranks:
+                rank.start()
+            for rank in ranks:
+                rank.join(180)
+            codes = [rank.exitcode for rank in ranks]
+        finally:
+            for rank in ranks:
+                rank.kill()
+        outputs = [Path(directory, f"{rank}.txt").read_text() for rank in range(size)]
+    assert codes == [0] * size, "\n".join(outputs)
     return outputs[0]
 
 
-@pytest.mark.parametrize(("script", "size"), EXPECTED)
-def test_torch_alone_shows_the_deviation(script, size, tmp_path):
-    output = run_ranks(script, size, tmp_path / "store")
-    for line in EXPECTED[script, size]:
-        assert line in output
-
-
-def test_every_script_is_run():
-    assert {path.stem for path in SCRIPTS.glob("*.py")} == {script for script, _ in EXPECTED}
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
+def test_torch_alone_shows_the_deviation(script):
+    assert claims(script)
+    assert "fsdp_conformance.harness" not in script.read_text()
+    for size, versions, text in claims(script):
+        holds = SpecifierSet(versions).contains(Version(torch.__version__).base_version)
+        output = printed(script, int(size))
+        assert (text in output) == holds, output

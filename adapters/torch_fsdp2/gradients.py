@@ -59,7 +59,12 @@ class Gradients(Tree):
     def __init__(self, root: nn.Module, recipe: Recipe) -> None:
         super().__init__(root, recipe)
         if scale := recipe.options.loss_scale:
+            self._require_backend_for_gradients()
             self.scaler = GradScaler(recipe.device.type, init_scale=scale)
+
+    def _require_backend_for_gradients(self) -> None:
+        if self.recipe.options.cpu_offload and dist.get_backend(self.recipe.group) != "gloo":
+            raise Refused("reducing over offloaded gradients needs a CPU backend in the group")
 
     def full_grads(self) -> dict[str, Tensor]:
         # A rank without a gradient still joins the exchange, in case another rank has one.
@@ -77,6 +82,7 @@ class Gradients(Tree):
         return _switched_off(self.module.set_requires_all_reduce)
 
     def clip_grad_norm(self, max_norm: float, norm_type: float) -> Tensor:
+        self._require_backend_for_gradients()
         norm: Tensor = nn.utils.clip_grad_norm_(self.module.parameters(), max_norm, norm_type)
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
 

@@ -79,8 +79,9 @@ def _pattern(got: Tensor, want: Tensor, wrong: Tensor, tolerance: float) -> str:
     if want.any():
         ratio = float(got @ want / (want @ want))
         slack = max(tolerance, 1e-6 * float(want.abs().max())) * max(1.0, abs(ratio))
-        if abs(ratio - 1) > 1e-3 and float((got - ratio * want).abs().max()) <= slack:
-            return f", exactly {ratio:.4g}× the reference"
+        for factor in (round(ratio), round(ratio, 2), ratio):  # The plainest that fits.
+            if abs(factor - 1) > 1e-3 and float((got - factor * want).abs().max()) <= slack:
+                return f", exactly {factor:.4g}× the reference"
     places = wrong.nonzero().flatten()
     first, last = int(places[0]), int(places[-1])
     if first == last and len(want) > 1:

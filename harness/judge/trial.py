@@ -123,7 +123,12 @@ class Trial:
             replica.accumulate(total / len(self._members))
         for each in passes:
             grads = [map_tensors(inputs, lambda tensor: tensor.grad) for inputs in each.inputs]
-            self.check(grads, "input gradient")
+            self.check([self._unscaled(grads[0]), *grads[1:]], "input gradient")
+
+    def _unscaled(self, grads: Any) -> Any:
+        if not self.recipe.options.loss_scale:
+            return grads
+        return map_tensors(grads, lambda grad: grad.double() / self.sharded.loss_scale())
 
     def step(self) -> None:
         self.sharded.step()
@@ -167,10 +172,6 @@ class Trial:
         self._world.require(Capability.LATE_OPTIMIZER)
         self.sharded.rebuild_optimizer()
         self.adopt(self.sharded)
-
-    def skip_step(self) -> None:
-        """Have the library step where it is expected to leave everything as it is."""
-        self.sharded.step()
 
     @contextmanager
     def autocast(self, dtype: torch.dtype) -> Iterator[None]:
@@ -245,7 +246,7 @@ class Trial:
             for name in allowed:
                 allowed[name] += 2 * SINGLE * magnitude(state[name]) / derived.rate
         actual = {name: torch.zeros(grad.shape) for name, grad in reference.items()}
-        for name, grad in self.sharded.full_grads().items():
+        for name, grad in self._unscaled(self.sharded.full_grads()).items():
             if name in reference or name not in state:
                 actual[name] = grad
         self._compare(actual, reference, allowed, "gradients")
@@ -253,7 +254,7 @@ class Trial:
     def _gradient_scales(self) -> dict[str, float]:
         scales = self.reference.terms
         # A gradient that cancels to nothing still carries the rounding of its larger terms.
-        floor = 0.05 * max(scales.values(), default=0.0)
+        floor = 0.01 * max(scales.values(), default=0.0)
         return {name: scale and max(scale, floor) for name, scale in scales.items()}
 
     def check_state(self, actual: Mapping[str, Tensor] | None = None) -> Mapping[str, Tensor]:

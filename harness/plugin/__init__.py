@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
-from fsdp_conformance.harness.pairwise import parametrize
+from fsdp_conformance.harness.combinations import parametrize
 from fsdp_conformance.harness.plugin import suite_files
 from fsdp_conformance.harness.plugin.collection import Collection
 from fsdp_conformance.harness.plugin.options import add_options, read_settings

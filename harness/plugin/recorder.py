@@ -41,6 +41,7 @@ class Recorder:
         self._collection = collection
         self._records: dict[str, CaseRecord] = {}
         self._snapshots: list[snapshots.Snapshot] = []
+        self._spoilers: dict[str, list[str]] = {}
         self._report: Report | None = None
         self._notes: list[str] = []
         self._problems: list[str] = []
@@ -60,6 +61,8 @@ class Recorder:
         if fields := getattr(report, "fsdp_case", None):
             self._records[fields["id"]] = CaseRecord(**fields)
             self._snapshots += getattr(report, "fsdp_snapshots", [])
+            if reason := getattr(report, "fsdp_spoiled", ""):
+                self._spoilers.setdefault(reason, []).append(fields["id"])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:
@@ -79,6 +82,10 @@ class Recorder:
         if exitstatus == pytest.ExitCode.USAGE_ERROR or self._only_lists():
             return
         self._notes, self._problems = snapshots.accept(self._snapshots)
+        self._notes += [
+            f"ranks were replaced after {len(cases)} cases, such as {cases[0]}: {reason}"
+            for reason, cases in self._spoilers.items()
+        ]
         expected = self._settings.demanded or self._collection.selection.chosen
         self._report = report = self._build(exitstatus == pytest.ExitCode.INTERRUPTED)
         if path := self._settings.report:

@@ -38,7 +38,7 @@ REFUSED_FIXTURES = frozenset(
 )
 """These act on pytest's own process, so on a rank their effect would be lost."""
 
-_RESULT: pytest.StashKey[tuple[Outcome, list[Any]]] = pytest.StashKey()
+_RESULT: pytest.StashKey[tuple[Outcome, dict[str, Any]]] = pytest.StashKey()
 
 
 class RankWarning(Warning):
@@ -101,7 +101,11 @@ class Runner:
         if conflict and outcome.status == Status.PASSED:
             outcome = Outcome(Status.FAILED, conflict)
         outcome = self._apply_deviations(case, _apply_level(case, outcome))
-        case.stash[_RESULT] = outcome, snapshots if result.outcome.status == Status.PASSED else []
+        extras = {
+            "fsdp_snapshots": snapshots if result.outcome.status == Status.PASSED else [],
+            "fsdp_spoiled": result.spoiled,
+        }
+        case.stash[_RESULT] = outcome, extras
         if result.fatal:
             case.session.shouldfail = "stopping, since ranks cannot start"
         if outcome.status in IDLE:
@@ -213,7 +217,7 @@ class Runner:
         if isinstance(item, Case) and (
             call.when == "call" or (call.when == "setup" and call.excinfo)
         ):
-            outcome, snapshots = item.stash.get(_RESULT, (None, []))
+            outcome, extras = item.stash.get(_RESULT, (None, {}))
             if outcome and outcome.status in IDLE:
                 reason = (
                     f"{outcome.status}: " * (outcome.status != Status.SKIPPED) + outcome.summary
@@ -221,7 +225,7 @@ class Runner:
                 report.longrepr = (str(item.path), (item.location[1] or 0) + 1, reason)
             # Attributes of plain data travel from an xdist worker with the report.
             record = _record(item, outcome, report)
-            vars(report).update(fsdp_case=vars(record), fsdp_snapshots=snapshots)
+            vars(report).update(extras, fsdp_case=vars(record))
             item.user_properties += [("fsdp_case", record.id), ("fsdp_status", record.status)]
             call.excinfo = None  # --pdb has stopped on the rank; here there is nothing to see.
         return report

@@ -26,6 +26,8 @@ class Result:
     output: dict[str, str] = field(default_factory=dict)
     """Under titles such as `stdout rank 0`."""
     done: dict[int, Done] = field(default_factory=dict)
+    spoiled: str = ""
+    """Why the ranks had to be replaced although nothing failed."""
     fatal: bool = False
     """Ranks cannot start at all, so there is no point in going on."""
 
@@ -96,9 +98,10 @@ class Pool:
         assert ranks
         outcome = Watchdog(ranks, self._timeout, self._lend).run(order)
         done = {rank.number: rank.done for rank in ranks if rank.done}
-        result = Result(outcome, _take_output(ranks), done)
+        spoiled = max(rank.ready.caveat if rank.ready else "" for rank in ranks)
+        result = Result(outcome, _take_output(ranks), done, spoiled)
         # Only ranks that settled are kept: after any failure, the library's state is unknown.
-        if self._isolate or not all(rank.ready and not rank.ready.caveat for rank in ranks):
+        if self._isolate or spoiled or not all(rank.ready for rank in ranks):
             self._stop_ranks()
         return result
 

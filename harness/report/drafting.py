@@ -22,11 +22,7 @@ def draft(report: Report) -> str:
     for case in report.cases:
         if case.status in FAULTS:
             groups.setdefault((case.clause, case.status, _pattern(case)), []).append(case)
-    lines = [
-        "# Known deviations, drafted from a report.",
-        "# Give each its real reason, and a link.",
-    ]
-    lines.append(f"format = {FORMAT}")
+    lines = ["# Drafted from a report. Give each entry its real reason.", f"format = {FORMAT}"]
     for (clause, status, pattern), cases in groups.items():
         entry: dict[str, object] = {"case": [case.id for case in cases]}
         if clause and len(cases) == sum(case.clause == clause for case in report.cases):

@@ -1,12 +1,15 @@
 """A pytest plugin that runs each fault against the cases it aims at, all in one session."""
 
+import os
+
 import pytest
 from planting import Patcher, aims
 
 
 def pytest_generate_tests(metafunc):
     mark = metafunc.definition.get_closest_marker("fsdp_clause")
-    if aimed := [aim for aim in aims() if mark and aim.clause == mark.args[0].id]:
+    mine = [aim for aim in aims() if aim.impl == os.environ["FSDP_FAULT_IMPL"]]
+    if aimed := [aim for aim in mine if mark and aim.clause == mark.args[0].id]:
         ids = [f"@{aim.fault}@" for aim in aimed]
         metafunc.parametrize("planted", aimed, ids=ids, indirect=True)
 

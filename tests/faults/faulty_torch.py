@@ -1,4 +1,4 @@
-"""An adapter for torch's FSDP with a fault planted.
+"""Adapters for torch's FSDP with a fault planted.
 
     FSDP_FAULT=<a fault's name> pytest --fsdp-impl=tests/faults/faulty_torch.py:FaultyTorch
 
@@ -10,11 +10,11 @@ import os
 import pytest
 from planting import Patcher, aims
 
-from fsdp_conformance.adapters.torch_fsdp1 import TorchAdapter
+from fsdp_conformance.adapters.torch_fsdp1 import TorchAdapter, TorchOrigParamsAdapter
+from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Adapter
 
 
-class FaultyTorch(TorchAdapter):
-    name = "faulty-torch"
+class Faulty:
     deviations = None
 
     def __init__(self):
@@ -22,3 +22,15 @@ class FaultyTorch(TorchAdapter):
         if name := os.environ.get("FSDP_FAULT"):
             plants = {aim.fault: aim.plant for aim in aims()}
             plants[name](Patcher(pytest.MonkeyPatch()))
+
+
+class FaultyTorch(Faulty, TorchAdapter):
+    pass
+
+
+class FaultyOrigParams(Faulty, TorchOrigParamsAdapter):
+    pass
+
+
+class FaultyFsdp2(Faulty, Fsdp2Adapter):
+    pass

@@ -6,6 +6,7 @@ To add faults, write a file `planted_<area>.py` beside this one. In it, each fun
 
 import functools
 import importlib
+import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ class Aim:
     """A part of the case's parameter ids. The first case that has it runs."""
     message: str
     """A regular expression that the failure must match."""
+    impl: str
 
     @property
     def fault(self):
@@ -32,9 +34,9 @@ class Aim:
 _aims = []
 
 
-def caught_by(clause, case, message):
+def caught_by(clause, case, message, impl="torch"):
     def register(plant):
-        _aims.append(Aim(plant, clause, case, message))
+        _aims.append(Aim(plant, clause, case, message, impl))
         return plant
 
     return register
@@ -42,8 +44,10 @@ def caught_by(clause, case, message):
 
 @functools.cache
 def aims():
-    for path in sorted(Path(__file__).parent.glob("planted_*.py")):
-        importlib.import_module(path.stem)
+    """All aims, or those of the areas listed in FSDP_FAULT_AREAS."""
+    for area in os.environ.get("FSDP_FAULT_AREAS", "*").split(","):
+        for path in sorted(Path(__file__).parent.glob(f"planted_{area}.py")):
+            importlib.import_module(path.stem)
     return tuple(_aims)
 
 
@@ -73,7 +77,7 @@ class Patcher:
             # FSDP's modules import each other's functions by name.
             for title, module in list(sys.modules.items()):
                 if (
-                    title.startswith("torch.distributed.fsdp")
+                    title.startswith(("torch.distributed.fsdp", "torch.distributed.checkpoint"))
                     and vars(module).get(name) is original
                 ):
                     self._monkeypatch.setattr(module, name, patched)

@@ -67,6 +67,7 @@ def test_every_case_starts_from_the_same_state(tmp_path):
     write(tmp_path, test_vandals=VANDALS)
     run = run_pytest(tmp_path, TORCH, "--fsdp-device=sim")
     assert run.code == 0, run.output
+    assert "test[memory-w2]: the case left memory allocated" in run.output
     for rank in (0, 1):
         lines = (tmp_path / f"rank{rank}.txt").read_text().splitlines()
         pids, states = zip(*(line.split(" ", 1) for line in lines), strict=True)

@@ -1,6 +1,8 @@
 """An inner unit is summoned before the root has run.
 
 Arguments: rank, world size, and a path for the rendezvous file.
+
+Shows on 2 ranks: forward failed: Non-root FSDP instance's `_is_root`
 """
 
 import sys

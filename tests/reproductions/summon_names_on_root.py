@@ -1,6 +1,8 @@
 """In a summon, `recurse=False` leaves out the wrapped module's own parameters.
 
 Arguments: rank, world size, and a path for the rendezvous file.
+
+Shows on 1 rank: plain ['weight', 'bias'], summoned []
 """
 
 import sys

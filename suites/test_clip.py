@@ -1,0 +1,115 @@
+"""clip: clipping by the norm of all gradients."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import nn
+
+from fsdp_conformance.harness import (
+    Capability,
+    Level,
+    Precision,
+    Strategy,
+    World,
+    assert_same_tensors,
+    clause,
+    min_world_size,
+    pairwise,
+    precondition,
+)
+from fsdp_conformance.models import Nested
+from fsdp_conformance.models.gains import TwoGains
+from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites._gradients import (
+    LOCAL,
+    NORMS,
+    PLACES,
+    PRECISIONS,
+    STRATEGIES,
+    SYNC,
+    accumulate,
+    odd_number,
+    total,
+    train_clipping,
+)
+
+CLIP = Capability.CLIP
+each_norm = cases("norm", **NORMS)
+each_strategy = cases("strategy", **STRATEGIES)
+
+
+@clause("clip.norm_and_result", Level.OPTIONAL, needs=[CLIP])
+@each_strategy
+@each_norm
+def test_norm_and_result(fsdp_world: World, norm: float, strategy: Strategy) -> None:
+    """Clipping must return, on every rank, the norm of all whole gradients taken together, and must
+    scale each of them by the same factor, so that this norm becomes the limit."""
+    trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS, strategy=strategy))
+
+    train_clipping(trial, norm)
+
+
+@clause("clip.options", Level.OPTIONAL, needs=[CLIP])
+@pairwise(norm=NORMS, precision=PRECISIONS, offload=PLACES)
+def test_options(
+    fsdp_world: World, norm: float, precision: Precision | None, offload: bool
+) -> None:
+    """The norm and the clipped gradients must be right under mixed precision and CPU offload."""
+    recipe = fsdp_world.recipe(Nested, Nested.UNITS, precision=precision, cpu_offload=offload)
+
+    train_clipping(fsdp_world.trial(recipe), norm)
+
+
+@clause("clip.below_limit", Level.OPTIONAL, needs=[CLIP])
+@each_norm
+def test_below_limit(fsdp_world: World, norm: float) -> None:
+    """Gradients whose norm is below the limit must stay exactly as they are."""
+    trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS))
+    accumulate(trial, SYNC)
+    before = trial.sharded.full_grads()
+
+    precondition(trial.clip(1000.0, norm) < 1000, "the norm is below the limit")
+
+    assert_same_tensors(trial.sharded.full_grads(), before, "clipping changed the gradients")
+
+
+@clause("clip.accumulated", Level.OPTIONAL, needs=[CLIP])
+@cases("first", synced=SYNC, no_sync=LOCAL)
+def test_accumulated(fsdp_world: World, first: bool) -> None:
+    """After several backward passes, clipping must apply to their sum."""
+    trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS))
+
+    train_clipping(trial, 2.0, first, SYNC)
+
+
+@clause("clip.missing_gradients", Level.OPTIONAL, needs=[CLIP])
+@each_norm
+def test_missing_gradients(fsdp_world: World, norm: float) -> None:
+    """A frozen unit must add nothing to the norm, and nor must a shard that is empty or only
+    padding."""
+
+    def build() -> nn.Module:
+        model = Nested()
+        model.inner.requires_grad_(False)
+        model.head.bias = nn.Parameter(torch.rand(1))
+        return model
+
+    train_clipping(fsdp_world.trial(fsdp_world.recipe(build, Nested.UNITS)), norm)
+
+
+@clause("clip.not_finite", Level.OPTIONAL, needs=[CLIP])
+@min_world_size(2)
+@each_norm
+def test_not_finite(fsdp_world: World, norm: float) -> None:
+    """If one element of one rank's gradient is infinite, the norm must not be finite on any rank,
+    so that all can skip the step together."""
+    sharded = fsdp_world.shard(fsdp_world.recipe(TwoGains, ["a"]))
+    x = odd_number(fsdp_world)
+    x[-1] = math.inf if fsdp_world.rank == 0 else 1
+
+    sharded.backward(total(sharded.forward(x.to(fsdp_world.device))))
+
+    found = float(sharded.clip_grad_norm(1.0, norm))
+    assert not math.isfinite(found), f"the norm is {found}, although a gradient is infinite"

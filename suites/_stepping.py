@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.harness import OptimizerFactory, World, assert_close
 
-SLACK = 1.125
+SLACK = 1.0625
 """How far padding and uneven cuts may take a rank beyond an equal share of a large model."""
 
 

@@ -96,7 +96,7 @@ def test_parameters_divided(fsdp_world: World, units: Sequence[str]) -> None:
     """The parameters that the ranks' optimizers step must together hold each element of the model
     once, and no rank may hold much more than an equal share.
 
-    The layout is free. An eighth of a share is allowed for padding and uneven cuts."""
+    The layout is free. A sixteenth of a share is allowed for padding and uneven cuts."""
     world, probe = fsdp_world, StepProbe(adam)
     trial = world.trial(world.recipe(Wide, units, optimizer=probe))
 

@@ -1,0 +1,49 @@
+"""Two units share a weight. After one step it should be 0 in both, and the output 0.
+
+Arguments: rank, world size, and a path for the rendezvous file.
+
+Shows on 2 ranks: FSDP1: output 0.25
+Shows on 2 ranks with torch <2.12: FSDP2: output 0.25
+"""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import fully_shard
+
+rank, size = int(sys.argv[1]), int(sys.argv[2])
+dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+mesh = init_device_mesh("cpu", (size,))
+libraries = {
+    "FSDP1": lambda module: FSDP(module, device_id=torch.device("cpu")),
+    "FSDP2": lambda module: fully_shard(module, mesh=mesh),
+}
+x = torch.full((2,), 1.0 + 2 * rank)
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.ones(2))
+
+    def forward(self, x):
+        return self.w * x
+
+
+for name, shard in libraries.items():
+    first, second = Scale(), Scale()
+    second.w = first.w
+    model = shard(nn.Sequential(shard(first), shard(second)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+    try:
+        model(x).sum().backward()
+    except ValueError as error:
+        print(f"{name} refused: {error}")
+        continue
+    optimizer.step()
+    print(f"{name}: output {model(torch.ones(2))[0]:g}")
+dist.destroy_process_group()

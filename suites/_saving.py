@@ -167,7 +167,7 @@ def plain_optimizer_states(trial: Trial) -> list[dict[str, Any]]:
     states = []
     for replica in (trial.reference, trial.twin):
         assert replica.optimizer is not None
-        names = {weight: name for name, weight in replica.masters.items()}
+        names: dict[Tensor, str] = {weight: name for name, weight in replica.masters.items()}
         state = {names[weight]: entries for weight, entries in replica.optimizer.state.items()}
         groups = [
             group | {"params": [names[weight] for weight in group["params"]]}

@@ -13,6 +13,7 @@ from fsdp_conformance.harness import (
     ClassPolicy,
     Level,
     Policy,
+    Precision,
     Strategy,
     Trial,
     World,
@@ -27,7 +28,7 @@ from fsdp_conformance.models import initialised
 from fsdp_conformance.models.initialised import BOUND, SPREAD, Initialiser, Layer, Layers
 from fsdp_conformance.suites._cases import Arguments, cases
 from fsdp_conformance.suites._checks import assert_device, copies
-from fsdp_conformance.suites._saving import PRECISIONS, assert_identical
+from fsdp_conformance.suites._saving import OFFLOADS, PRECISIONS, assert_identical
 
 META = [Capability.META_INIT]
 WIDE = 63
@@ -85,10 +86,10 @@ def assert_no_repeats(named: Mapping[str, Tensor], allowed: int) -> None:
 @pairwise(
     units={"nested": Layers.UNITS, "single": (), "policy": ClassPolicy((Layer,))},
     precision=PRECISIONS,
-    offload={"resident": False, "offload": True},
+    offload=OFFLOADS,
 )
 def test_constants(
-    fsdp_world: World, units: Sequence[str] | Policy, precision: object, offload: bool
+    fsdp_world: World, units: Sequence[str] | Policy, precision: Precision | None, offload: bool
 ) -> None:
     """Where `reset_parameters` writes constants, a model from the meta device must get exactly the
     parameters and buffers of eager construction, unsaved and integer ones too, and train alike."""

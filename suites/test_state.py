@@ -189,7 +189,7 @@ def test_load(
     that has run or not. The next forward uses it, training goes on from it, and the tensors that
     were handed in stay as they were."""
     world = fsdp_world
-    options = {"strategy": strategy, "precision": precision, "cpu_offload": offload}
+    options: Arguments = {"strategy": strategy, "precision": precision, "cpu_offload": offload}
     trial = world.trial(world.recipe(Tied, UNITS, **options))
     if steps:
         trial.train(steps)

@@ -18,7 +18,7 @@ rank, size = int(sys.argv[1]), int(sys.argv[2])
 dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
 folder = f"{sys.argv[3]}.checkpoint"
 
-model = FSDP(nn.Linear(1, 1, bias=False), use_orig_params=True, device_id=torch.device("cpu"))
+model = FSDP(nn.Linear(1, 1, bias=False), device_id=torch.device("cpu"))
 optimizer = torch.optim.Adam(model.parameters())
 model(torch.ones(1)).sum().backward()
 optimizer.step()

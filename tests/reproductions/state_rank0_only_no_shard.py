@@ -1,8 +1,9 @@
-"""A state dict for rank 0 alone is asked of a model that is not sharded.
+"""A state dict on the CPU of rank 0 alone is asked of a model that is not sharded.
 
-Arguments: rank, world size, and a path for the rendezvous file.
+It needs a device. Arguments: rank, world size, and a path for the rendezvous file.
 
-Shows on 2 ranks: the last rank got ['weight', 'bias']
+Shows on 2 ranks: the last rank got {'weight': 'sim', 'bias': 'sim'}
+Shows on 1 rank: the last rank got {'weight': 'sim', 'bias': 'sim'}
 """
 
 import sys
@@ -13,16 +14,18 @@ from torch import nn
 from torch.distributed.fsdp import FullStateDictConfig, ShardingStrategy, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+from fsdp_conformance import simulator
 
-model = FSDP(
-    nn.Linear(2, 2), sharding_strategy=ShardingStrategy.NO_SHARD, device_id=torch.device("cpu")
-)
+rank, size = int(sys.argv[1]), int(sys.argv[2])
+simulator.install(simulator.build(print), device_count=size)
+torch.accelerator.set_device_index(rank)
+dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+
+model = FSDP(nn.Linear(2, 2).to("sim"), sharding_strategy=ShardingStrategy.NO_SHARD)
 config = FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
 with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, config):
-    keys = list(model.state_dict())
+    devices = {name: value.device.type for name, value in model.state_dict().items()}
 ranks = [None] * size
-dist.all_gather_object(ranks, keys)
+dist.all_gather_object(ranks, devices)
 print(f"the last rank got {ranks[-1]}")
 dist.destroy_process_group()

@@ -51,9 +51,10 @@ class _Recomputed(nn.Sequential):
         self.reentrant = reentrant
 
     def forward(self, input: Tensor) -> Any:
+        layers: Callable[[Tensor], Tensor] = super().forward
         if self.reentrant is None:
-            return super().forward(input)
-        return checkpoint(super().forward, input, use_reentrant=self.reentrant)
+            return layers(input)
+        return checkpoint(layers, input, use_reentrant=self.reentrant)
 
 
 class Checkpointed(_Trunk):

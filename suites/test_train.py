@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -210,7 +211,7 @@ def test_outside_modules(fsdp_world: World, paths: Sequence[str]) -> None:
     batch alone, also where the sharded model's first layers are frozen."""
     world = fsdp_world
     trial = world.trial(world.recipe(frozen(Nested, paths), Nested.UNITS))
-    models = (trial.sharded.forward, trial.reference.model, trial.twin.model)
+    models: list[Any] = [trial.sharded.forward, trial.reference.model, trial.twin.model]
     build = world.seeded(lambda: nn.ModuleList([Dense(5, 5), Dense(3, 2)]), offset=1)
     outside = [build().to(world.device), build().double(), build().to(world.device)]
 

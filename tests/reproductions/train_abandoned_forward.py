@@ -2,7 +2,8 @@
 
 Arguments: rank, world size, and a path for the rendezvous file.
 
-Shows on 2 ranks: gradient [1.0, 1.0]
+Shows on 2 ranks: use_orig_params=False: gradient [1.0, 1.0]
+Shows on 1 rank: use_orig_params=True: gradient None
 """
 
 import sys
@@ -28,8 +29,12 @@ class Scale(nn.Module):
 
 
 precision = MixedPrecision(param_dtype=torch.bfloat16)
-model = FSDP(Scale(), mixed_precision=precision, device_id=torch.device("cpu"))
-model(x)
-model(x).sum().backward()
-print(f"gradient {next(model.parameters()).grad.tolist()}")
+cpu = torch.device("cpu")
+for orig in (False, True):
+    model = FSDP(Scale(), mixed_precision=precision, use_orig_params=orig, device_id=cpu)
+    weight = next(model.parameters())
+    model(x)
+    model(x).sum().backward()
+    grad = None if weight.grad is None else weight.grad.tolist()
+    print(f"use_orig_params={orig}: gradient {grad}")
 dist.destroy_process_group()

@@ -3,7 +3,9 @@
 Arguments: rank, world size, and a path for the rendezvous file.
 
 Shows on 2 ranks: FSDP1: output 0.25
-Shows on 2 ranks with torch <2.12: FSDP2: output 0.25
+Shows on 2 ranks: use_orig_params: the second layer computes with shape (8,)
+Shows on 1 rank: use_orig_params: gradient 1
+Shows on 2 ranks with torch <2.13: FSDP2: output 0.25
 """
 
 import sys
@@ -46,4 +48,16 @@ for name, shard in libraries.items():
         continue
     optimizer.step()
     print(f"{name}: output {model(torch.ones(2))[0]:g}")
+
+# Each of the two uses has a gradient of 1, so the weight's should be 2.
+arguments = {"use_orig_params": True, "device_id": torch.device("cpu")}
+first, second = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)
+second.weight = nn.init.eye_(first.weight)
+layers = nn.Sequential(FSDP(first, **arguments), FSDP(second, **arguments), nn.PReLU())
+model = FSDP(layers, **arguments)
+try:
+    model(torch.ones(1, 4)).sum().backward()
+    print(f"use_orig_params: gradient {next(model.parameters()).grad.max():g}")
+except RuntimeError:
+    print(f"use_orig_params: the second layer computes with shape {tuple(second.weight.shape)}")
 dist.destroy_process_group()

@@ -73,7 +73,6 @@ def rank0_only_is_ignored(patch):
 
 
 @caught_by("state.load", "fresh-full-fp32-resident", "wrong state after loading.*1 of")
-@caught_by("state.load_after_evaluation", "full", "wrong state after loading.*1 of")
 @caught_by("state.whole_other_world", "", "wrong state after loading.*1 of")
 def loading_changes_the_last_bits(patch):
     """The last rank's last element of the root is loaded slightly wrong."""

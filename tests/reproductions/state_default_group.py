@@ -1,0 +1,29 @@
+"""The checkpoint helpers read the optimizer of a model that is sharded over a group of its own.
+
+Arguments: rank, world size, and a path for the rendezvous file.
+
+Shows on 2 ranks with torch <2.13: the default group was used
+"""
+
+import contextlib
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+rank, size = int(sys.argv[1]), int(sys.argv[2])
+dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+group = [dist.new_group([each]) for each in range(size)][rank]
+
+model = FSDP(nn.Linear(2, 2), process_group=group, device_id=torch.device("cpu"))
+optimizer = torch.optim.Adam(model.parameters())
+collectives = dist.group.WORLD._get_sequence_number_for_group
+before = collectives()
+with contextlib.suppress(ValueError):  # A group without rank 0: see state_within_group.py.
+    get_optimizer_state_dict(model, optimizer)
+print(f"the default group was {'used' if collectives() > before else 'left alone'}")
+dist.barrier()
+dist.destroy_process_group()

@@ -20,7 +20,7 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.gains import TwoGains
-from fsdp_conformance.suites._cases import cases, each_optimizer
+from fsdp_conformance.suites._cases import Arguments, cases, each_optimizer
 from fsdp_conformance.suites._gradients import (
     LOCAL,
     PRECISIONS,
@@ -97,7 +97,7 @@ def test_no_sync_offload(
     fsdp_world: World, strategy: Strategy, precision: Precision | None
 ) -> None:
     """Under CPU offload, what was accumulated under `no_sync` must reach the optimizer."""
-    options = {"strategy": strategy, "precision": precision, "cpu_offload": True}
+    options: Arguments = {"strategy": strategy, "precision": precision, "cpu_offload": True}
     recipe = fsdp_world.recipe(Nested, Nested.UNITS, **options)
 
     train_accumulating(fsdp_world.trial(recipe), LOCAL, SYNC)

@@ -26,7 +26,7 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.gains import Gain, TwoGains
-from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites._cases import Arguments, cases
 from fsdp_conformance.suites._checks import copies, require_ranks_differ, shards, weights
 from fsdp_conformance.suites._gradients import (
     LOCAL,
@@ -68,7 +68,7 @@ def test_two_by_two(
 ) -> None:
     """With 2 replicas of 2 shards, gradients must be averaged over all four ranks, and the model
     must train correctly."""
-    options = {"strategy": strategy, "precision": precision, "cpu_offload": offload}
+    options: Arguments = {"strategy": strategy, "precision": precision, "cpu_offload": offload}
 
     two_by_two(fsdp_world, optimizer=optimizer, **options).train(2)
 
@@ -89,7 +89,7 @@ def test_one_replica(fsdp_world: World, strategy: Strategy) -> None:
 def test_one_shard(fsdp_world: World, strategy: Strategy) -> None:
     """With N replicas of 1 shard, gradients must still be averaged over all ranks, and the model
     must train correctly."""
-    options = {"replicas": fsdp_world.size, "strategy": strategy}
+    options: Arguments = {"replicas": fsdp_world.size, "strategy": strategy}
     trial = fsdp_world.trial(fsdp_world.recipe(Gain, **options))
 
     trial.backward(trial.forward(odd_number(fsdp_world)), loss=total)

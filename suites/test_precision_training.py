@@ -22,7 +22,7 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.gains import Tally, TwoGains
-from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites._cases import Arguments, cases
 from fsdp_conformance.suites._checks import assert_dtype, assert_used, weights
 from fsdp_conformance.suites._gradients import PLACES, STRATEGIES, total
 
@@ -51,7 +51,11 @@ def test_training(
 ) -> None:
     """Under mixed precision the model must train correctly with every strategy, and each forward
     must compute with exactly the current master weights, rounded."""
-    options = {"precision": Precision(dtype, reduce), "strategy": strategy, "cpu_offload": offload}
+    options: Arguments = {
+        "precision": Precision(dtype, reduce),
+        "strategy": strategy,
+        "cpu_offload": offload,
+    }
     recipe = fsdp_world.recipe(Nested, Nested.UNITS, optimizer=optimizer, **options)
     trial = fsdp_world.trial(recipe, watch=True)
 
@@ -104,7 +108,7 @@ def test_loss_scaling(
 ) -> None:
     """With a scaled loss, backward must give gradients that are larger by the scale, and the step
     must be that of the unscaled ones."""
-    options = {"precision": precision, "strategy": strategy, "cpu_offload": offload}
+    options: Arguments = {"precision": precision, "strategy": strategy, "cpu_offload": offload}
     trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS, loss_scale=SCALE, **options))
 
     trial.train(2)
@@ -121,7 +125,7 @@ def test_overflow_on_one_rank(
     """If one element of one rank's gradient overflows, all ranks must skip the step for all
     parameters, lower the scale alike, and then train on correctly."""
     world = fsdp_world
-    options = {"precision": precision, "strategy": strategy, "cpu_offload": offload}
+    options: Arguments = {"precision": precision, "strategy": strategy, "cpu_offload": offload}
     trial = world.trial(world.recipe(TwoGains, ["a"], optimizer=adam, loss_scale=8.0, **options))
     x = torch.ones(5, dtype=precision.param if precision else None)
     x[element] = math.inf if world.rank == world.size - 1 else 1

@@ -280,13 +280,7 @@ def test_small_parameters(
 ) -> None:
     """Parameters and units with fewer rows or elements than there are ranks must train like any
     other, although some ranks hold nothing of them."""
-    trial = fsdp_world.trial(fsdp_world.recipe(Tiny, units, optimizer=optimizer))
-
-    for _ in range(3):
-        trial.backward(trial.forward())
-        trial.step()
-        trial.zero_grad()
-    trial.check_state()
+    fsdp_world.trial(fsdp_world.recipe(Tiny, units, optimizer=optimizer)).train(3)
 
 
 @clause("wrap.tied_parameters", Level.CORE)

@@ -2,7 +2,13 @@
 
 from support import SUITE, run_pytest
 
-SHARDING = {"wrap.parameters_divided"}
+SHARDING = {
+    "wrap.parameters_divided",
+    "wrap.gradients_divided",
+    "wrap.optimizer_state_divided",
+    "wrap.memory_divided",
+    "wrap.freed_after_use",
+}
 
 
 def test_ddp_fails_the_sharding_clauses_and_no_others(tmp_path):

@@ -24,7 +24,9 @@ def test_clauses_are_distinct_and_normative():
     clauses = catalogue()
     assert len({clause.id for clause in clauses}) == len(clauses)
     assert {clause.id.partition(".")[0] for clause in clauses} == set(AREAS)
-    assert [clause.id for clause in clauses if "must" not in clause.text] == []
+    for clause in clauses:
+        advises = clause.level == "recommended" and "should" in clause.text
+        assert advises or "must" in clause.text, clause.id
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)

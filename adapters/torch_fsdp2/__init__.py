@@ -79,6 +79,7 @@ class Fsdp2Adapter(Adapter):
         return [
             "a class policy is the usual loop over modules, since the library has no policies",
             "ignored parameters have optimizer groups of their own, since they are no DTensors",
+            *state.SHIMS,
         ]
 
     def shard(self, recipe: Recipe) -> Fsdp2Sharded:

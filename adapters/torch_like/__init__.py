@@ -121,6 +121,7 @@ class TorchLikeAdapter(Adapter):
 
     def shims(self, device_type: str) -> Sequence[str]:
         return [
+            *state.SHIMS,
             *(["use_orig_params=True"] if self.use_orig_params else []),
             *(["device_id=cpu, since there is no accelerator"] if device_type == "cpu" else []),
         ]

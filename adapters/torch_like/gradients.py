@@ -81,7 +81,8 @@ class Gradients(Tree):
         for name, size in stored.items():
             if not (shards := [each[name].flatten() for each in ranks if name in each]):
                 continue
-            is_whole = name in mine and len(mine[name]) >= size
+            # Without sharding each rank has the whole. A single element may be mere padding.
+            is_whole = name in mine and len(mine[name]) >= size > 1
             whole = (mine[name] if is_whole else torch.cat(shards))[:size]
             if name in shapes:
                 yield name, whole.view(shapes[name])

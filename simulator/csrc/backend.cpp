@@ -244,7 +244,8 @@ class Backend final : public c10d::Backend {
   // that is on the current stream; any other runs on the current stream.
   class Call {
    public:
-    Call(Backend& backend, const at::Tensor& first, bool async) : backend_(backend) {
+    Call(Backend& backend, const at::Tensor& first, bool async)
+        : backend_(backend), async_(async) {
       check_operand(first, first.device());
       const c10::Stream caller = current_stream(first.device());
       const c10::Stream stream = async ? backend.own_stream(first.device()) : caller;
@@ -280,7 +281,7 @@ class Backend final : public c10d::Backend {
       if (backend_.batch_) {
         backend_.batch_->push_back(work);
       }
-      return work;
+      return async_ ? work : WorkPtr(); // NCCL gives no handle for a synchronous call either
     }
 
    private:
@@ -290,6 +291,7 @@ class Backend final : public c10d::Backend {
     }
 
     Backend& backend_;
+    const bool async_;
     std::optional<c10::StreamGuard> on_stream_;
     HostView view_;
     Tensors inputs_;

@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 
 from fsdp_conformance import simulator
-from fsdp_conformance.harness.signals import NotRun
 from fsdp_conformance.harness.target import SIM, SIM_DEVICES, Machine, Target, TargetError
 
 _NEVER = timedelta(days=1)
@@ -138,13 +137,6 @@ def release_memory(device: torch.device) -> int:
     torch.accelerator.empty_cache()
     torch.accelerator.reset_peak_memory_stats(device)
     return torch.accelerator.memory_allocated(device)
-
-
-def other_device(device: torch.device) -> torch.device:
-    count = torch.accelerator.device_count()
-    if count < 2:
-        raise NotRun(f"the case needs two {device.type} devices, and this machine shows one")
-    return torch.device(device.type, (device.index + 1) % count)
 
 
 def keep_busy(device: torch.device) -> None:

@@ -15,7 +15,7 @@ _PREAMBLE = """\
 
 A library is *conformant* on a device if it meets every core clause there, and every optional clause
 whose capabilities it declares. Each clause is checked by the test that carries its text, on every
-rank. "Must" states a requirement, "should" a recommendation and "may" a freedom. Notes only explain.
+rank. "Must" states a requirement, "should" advice and "may" a freedom. Notes only explain.
 
 | level | clauses | meaning |
 |---|---|---|

@@ -104,9 +104,11 @@ class World:
         return torch.Generator().manual_seed(hash((self.seed, self.rank, index)) % 2**63)
 
     def other_device(self) -> torch.device:
-        """An accelerator of this machine that is not this rank's."""
-        self.require_accelerator("a second device")
-        return devices.other_device(self.device)
+        """Collective: another rank's device. Any other may be leased to another pool."""
+        others = [device for device in self.gather(self.device) if device != self.device]
+        if not others:
+            raise NotRun(f"the case needs two devices, and all ranks are on {self.device}")
+        return others[0]
 
     def keep_busy(self) -> None:
         """Queue some tens of milliseconds of work on the device's current stream."""

@@ -7,14 +7,22 @@ from typing import Any
 
 import pytest
 import torch
+from torch import Tensor
 
-from fsdp_conformance.harness import Precision, adam, sgd
+from fsdp_conformance.harness import Precision, Strategy, adam, sgd
 
 Arguments = Mapping[str, Any]
 """Keyword arguments: the fields of `Options` or of `Summon`."""
 
 FP16 = Precision(param=torch.float16, reduce=torch.float16, buffer=torch.float16)
 BF16 = Precision(param=torch.bfloat16, reduce=torch.bfloat16, buffer=torch.bfloat16)
+STRATEGIES = {"full": Strategy.FULL, "grad-op": Strategy.GRAD_OP, "no-shard": Strategy.NONE}
+OFFLOADS = {"resident": False, "offload": True}
+
+
+def total(output: Tensor) -> Tensor:
+    """The loss under which elementwise models compute exactly."""
+    return output.to(torch.promote_types(output.dtype, torch.float32)).sum()
 
 
 def cases(argument: str, **values: object) -> pytest.MarkDecorator:
@@ -23,6 +31,7 @@ def cases(argument: str, **values: object) -> pytest.MarkDecorator:
     return pytest.mark.parametrize(argument, list(values.values()), ids=ids)
 
 
+each_strategy = cases("strategy", **STRATEGIES)
 each_optimizer = cases("optimizer", sgd=sgd, adam=adam)
 
 each_option = cases(

@@ -8,15 +8,13 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from fsdp_conformance.harness import Precision, Strategy, Trial, World, precondition
+from fsdp_conformance.harness import Precision, Trial, World, precondition
 
-STRATEGIES = {strategy.value: strategy for strategy in Strategy}
 PRECISIONS = {
     "fp32": None,
     "bf16": Precision(torch.bfloat16),
     "bf16+fp32": Precision(torch.bfloat16, reduce=torch.float32),
 }
-PLACES = {"resident": False, "offload": True}
 NORMS = {"l2": 2.0, "l1": 1.0, "inf": math.inf}
 
 SYNC, LOCAL = True, False
@@ -43,10 +41,6 @@ def train_accumulating(trial: Trial, *pattern: bool) -> None:
 def odd_number(world: World) -> Tensor:
     """An input for a gain: 1 on rank 0, 3 on rank 1, and so on. The mean is the world size."""
     return torch.full((5,), 2.0 * world.rank + 1)
-
-
-def total(output: Tensor) -> Tensor:
-    return output.to(torch.promote_types(output.dtype, torch.float32)).sum()
 
 
 def train_clipping(trial: Trial, norm: float, *pattern: bool) -> None:

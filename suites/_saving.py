@@ -16,7 +16,6 @@ from fsdp_conformance.harness import (
     Pass,
     Precision,
     Sharded,
-    Strategy,
     Trial,
     World,
     adam,
@@ -32,9 +31,7 @@ from fsdp_conformance.suites._checks import CPU, copies
 Factory = Callable[[], nn.Module]
 
 UNITS = Counted.UNITS
-STRATEGIES = {each.value: each for each in Strategy}
 PRECISIONS = {"fp32": None, "fp16": Precision(param=torch.float16)}
-OFFLOADS = {"resident": False, "offload": True}
 OPTIMIZERS = {"adam": adam, "momentum": momentum}
 
 each_rewrapping = cases(

@@ -6,24 +6,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fsdp_conformance.harness import Strategy, Trial, World, adam, adamw, momentum, sgd
+from fsdp_conformance.harness import Trial, World, adam, adamw, momentum, sgd
 from fsdp_conformance.models.scales import Scales
-from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites._cases import cases, total
 
-STRATEGIES = {"full": Strategy.FULL, "grad-op": Strategy.GRAD_OP, "no-shard": Strategy.NONE}
-OFFLOAD = {"resident": False, "offload": True}
 OPTIMIZERS = {"sgd": sgd, "momentum": momentum, "adam": adam, "adamw": adamw}
 
-each_strategy = cases("strategy", **STRATEGIES)
 each_part = cases("part", root="stem", inner="inner")
 """For `Scales`: a part that the root manages, and one that is a unit."""
-
-
-def total(output: Tensor) -> Tensor:
-    """The loss under which `Scales` computes exactly."""
-    return output.sum()
 
 
 def exact_trial(

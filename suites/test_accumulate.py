@@ -20,15 +20,20 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.gains import TwoGains
-from fsdp_conformance.suites._cases import Arguments, cases, each_optimizer
+from fsdp_conformance.suites._cases import (
+    STRATEGIES,
+    Arguments,
+    cases,
+    each_optimizer,
+    each_strategy,
+    total,
+)
 from fsdp_conformance.suites._gradients import (
     LOCAL,
     PRECISIONS,
-    STRATEGIES,
     SYNC,
     accumulate,
     odd_number,
-    total,
     train_accumulating,
 )
 
@@ -58,7 +63,7 @@ def test_options(fsdp_world: World, strategy: Strategy, precision: Precision | N
 
 @clause("accumulate.master_precision", Level.OPTIONAL, needs=[Capability.MIXED_PRECISION])
 @world_size(2)
-@cases("strategy", **STRATEGIES)
+@each_strategy
 def test_master_precision(fsdp_world: World, strategy: Strategy) -> None:
     """Reduced gradients must add up in master precision, so that a small one is not lost beside a
     large one."""

@@ -21,23 +21,19 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.gains import TwoGains
-from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites._cases import OFFLOADS, cases, each_strategy, total
 from fsdp_conformance.suites._gradients import (
     LOCAL,
     NORMS,
-    PLACES,
     PRECISIONS,
-    STRATEGIES,
     SYNC,
     accumulate,
     odd_number,
-    total,
     train_clipping,
 )
 
 CLIP = Capability.CLIP
 each_norm = cases("norm", **NORMS)
-each_strategy = cases("strategy", **STRATEGIES)
 
 
 @clause("clip.norm_and_result", Level.OPTIONAL, needs=[CLIP])
@@ -52,7 +48,7 @@ def test_norm_and_result(fsdp_world: World, norm: float, strategy: Strategy) -> 
 
 
 @clause("clip.options", Level.OPTIONAL, needs=[CLIP])
-@pairwise(norm=NORMS, precision=PRECISIONS, offload=PLACES)
+@pairwise(norm=NORMS, precision=PRECISIONS, offload=OFFLOADS)
 def test_options(
     fsdp_world: World, norm: float, precision: Precision | None, offload: bool
 ) -> None:

@@ -17,6 +17,7 @@ from fsdp_conformance.harness import (
     Situation,
     World,
     clause,
+    min_world_size,
 )
 from fsdp_conformance.models import Bundled, Nested, Parameterless
 from fsdp_conformance.suites._cases import Arguments, cases, each_option
@@ -65,6 +66,7 @@ def test_id_moves_module(
 
 
 @clause("device.id_beats_current", Level.OPTIONAL, needs=[*BY_ID, LOCAL])
+@min_world_size(2)
 @each_spelling
 def test_id_beats_current(fsdp_world: World, spell: Spelling) -> None:
     """A CPU module must go to the device that `device_id` names even if another is current.
@@ -183,6 +185,7 @@ def test_without_parameters(fsdp_world: World, start: str) -> None:
 
 
 @clause("device.conflict_refused", Level.OPTIONAL, needs=BY_ID)
+@min_world_size(2)
 @cases("culprit", first_rank=0, last_rank=-1)
 @each_spelling
 @pytest.mark.parametrize("conflict", ["no-parameters", "module-elsewhere", "id-elsewhere"])

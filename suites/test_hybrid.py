@@ -26,17 +26,15 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.gains import Gain, TwoGains
-from fsdp_conformance.suites._cases import Arguments, cases
+from fsdp_conformance.suites._cases import OFFLOADS, Arguments, cases, total
 from fsdp_conformance.suites._checks import copies, require_ranks_differ, shards, weights
 from fsdp_conformance.suites._gradients import (
     LOCAL,
     NORMS,
-    PLACES,
     PRECISIONS,
     SYNC,
     accumulate,
     odd_number,
-    total,
     train_accumulating,
     train_clipping,
 )
@@ -56,7 +54,7 @@ def two_by_two(world: World, **options: Any) -> Trial:
 @pairwise(
     strategy=SHARDING,
     precision={"fp32": None, "fp16": Precision(torch.float16), **PRECISIONS},
-    offload=PLACES,
+    offload=OFFLOADS,
     optimizer={"sgd": sgd, "adam": adam},
 )
 def test_two_by_two(

@@ -26,9 +26,9 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import initialised
 from fsdp_conformance.models.initialised import BOUND, SPREAD, Initialiser, Layer, Layers
-from fsdp_conformance.suites._cases import Arguments, cases
+from fsdp_conformance.suites._cases import OFFLOADS, Arguments, cases
 from fsdp_conformance.suites._checks import assert_device, copies
-from fsdp_conformance.suites._saving import OFFLOADS, PRECISIONS, assert_identical
+from fsdp_conformance.suites._saving import PRECISIONS, assert_identical
 
 META = [Capability.META_INIT]
 WIDE = 63

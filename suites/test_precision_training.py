@@ -22,9 +22,8 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.gains import Tally, TwoGains
-from fsdp_conformance.suites._cases import Arguments, cases
+from fsdp_conformance.suites._cases import OFFLOADS, STRATEGIES, Arguments, cases, total
 from fsdp_conformance.suites._checks import assert_dtype, assert_used, weights
-from fsdp_conformance.suites._gradients import PLACES, STRATEGIES, total
 
 MIXED = Capability.MIXED_PRECISION
 SCALING = Capability.LOSS_SCALING
@@ -38,7 +37,7 @@ SCALE = 1024.0
     dtype=LOW,
     reduce={"same": None, "fp32": torch.float32},
     strategy=STRATEGIES,
-    offload=PLACES,
+    offload=OFFLOADS,
     optimizer={"sgd": sgd, "adam": adam},
 )
 def test_training(
@@ -102,7 +101,7 @@ def test_autocast(fsdp_world: World, dtype: torch.dtype, strategy: Strategy) -> 
 
 
 @clause("precision.loss_scaling", Level.OPTIONAL, needs=[SCALING])
-@pairwise(precision=SCALED, strategy=STRATEGIES, offload=PLACES)
+@pairwise(precision=SCALED, strategy=STRATEGIES, offload=OFFLOADS)
 def test_loss_scaling(
     fsdp_world: World, precision: Precision | None, strategy: Strategy, offload: bool
 ) -> None:
@@ -118,7 +117,7 @@ def test_loss_scaling(
 
 @clause("precision.overflow_on_one_rank", Level.OPTIONAL, needs=[SCALING])
 @min_world_size(2)
-@pairwise(element={"first": 0, "last": -1}, precision=SCALED, strategy=STRATEGIES, offload=PLACES)
+@pairwise(element={"first": 0, "last": -1}, precision=SCALED, strategy=STRATEGIES, offload=OFFLOADS)
 def test_overflow_on_one_rank(
     fsdp_world: World, element: int, precision: Precision | None, strategy: Strategy, offload: bool
 ) -> None:

@@ -23,12 +23,10 @@ from fsdp_conformance.harness import (
     pairwise,
 )
 from fsdp_conformance.models.stateful import Counted, Frozen, Tied, Tiny
-from fsdp_conformance.suites._cases import Arguments, cases
+from fsdp_conformance.suites._cases import OFFLOADS, STRATEGIES, Arguments, cases
 from fsdp_conformance.suites._checks import CPU, assert_device, copies
 from fsdp_conformance.suites._saving import (
-    OFFLOADS,
     PRECISIONS,
-    STRATEGIES,
     UNITS,
     Factory,
     advance,

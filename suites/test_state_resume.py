@@ -24,13 +24,11 @@ from fsdp_conformance.harness import (
     precondition,
 )
 from fsdp_conformance.models.stateful import Counted, Factor, Frozen, Tied, Tiny
-from fsdp_conformance.suites._cases import Arguments, cases
+from fsdp_conformance.suites._cases import OFFLOADS, STRATEGIES, Arguments, cases
 from fsdp_conformance.suites._saving import (
-    OFFLOADS,
     OPTIMIZERS,
     PRECISIONS,
     SHARDED,
-    STRATEGIES,
     UNITS,
     WHOLE,
     Checkpoint,

@@ -28,17 +28,20 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.models import Dense, Nested
 from fsdp_conformance.models.flows import Packed, Packing, Record
 from fsdp_conformance.models.scales import Scales
-from fsdp_conformance.suites._cases import cases, each_optimizer
+from fsdp_conformance.suites._cases import (
+    OFFLOADS,
+    STRATEGIES,
+    cases,
+    each_optimizer,
+    each_strategy,
+    total,
+)
 from fsdp_conformance.suites._checks import require_ranks_differ
 from fsdp_conformance.suites._training import (
-    OFFLOAD,
     OPTIMIZERS,
-    STRATEGIES,
-    each_strategy,
     exact_steps,
     exact_trial,
     frozen,
-    total,
     train_with,
 )
 
@@ -73,7 +76,7 @@ def test_gradient_mean(fsdp_world: World, units: Sequence[str]) -> None:
 @clause("train.options", Level.OPTIONAL)
 @pairwise(
     strategy=STRATEGIES,
-    offload=OFFLOAD,
+    offload=OFFLOADS,
     prefetch={f"prefetch-{each}": each for each in Prefetch},
     optimizer=OPTIMIZERS,
     units={"nested": Nested.UNITS, "single": ()},
@@ -133,7 +136,7 @@ def test_zero_grad(fsdp_world: World, kinds: Sequence[bool], optimizer: Optimize
 
 
 @clause("train.zero_grad_options", Level.OPTIONAL)
-@pairwise(strategy=STRATEGIES, offload=OFFLOAD)
+@pairwise(strategy=STRATEGIES, offload=OFFLOADS)
 def test_zero_grad_options(fsdp_world: World, strategy: Strategy, offload: bool) -> None:
     """Under every strategy and under CPU offload, gradients that were filled with zeros, even
     between a forward and its backward, must leave nothing behind."""

@@ -24,17 +24,16 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.flows import Checkpointed, Modal, Routed
 from fsdp_conformance.models.scales import PARTS, Keeps, Scales, Views
-from fsdp_conformance.suites._cases import Arguments, cases, each_optimizer
-from fsdp_conformance.suites._training import (
-    OFFLOAD,
+from fsdp_conformance.suites._cases import (
+    OFFLOADS,
     STRATEGIES,
+    Arguments,
+    cases,
+    each_optimizer,
     each_strategy,
-    evaluate,
-    exact_steps,
-    exact_trial,
     total,
-    train_with,
 )
+from fsdp_conformance.suites._training import evaluate, exact_steps, exact_trial, train_with
 
 SPANS = {"inside": None, "around": 1, "around-two": 2}
 """Where `Checkpointed` has its checkpoints, relative to its units."""
@@ -112,7 +111,7 @@ def test_joint_backward(
 
 
 @clause("train.reuse_options", Level.OPTIONAL)
-@pairwise(strategy=STRATEGIES, offload=OFFLOAD)
+@pairwise(strategy=STRATEGIES, offload=OFFLOADS)
 def test_reuse_options(fsdp_world: World, strategy: Strategy, offload: bool) -> None:
     """Under every strategy and under CPU offload, one backward must sum the gradients of all calls
     of a unit, within one forward and across several."""
@@ -245,7 +244,7 @@ def test_checkpointing(fsdp_world: World, span: int | None, optimizer: Optimizer
 
 
 @clause("train.checkpointing_options", Level.OPTIONAL)
-@pairwise(strategy=STRATEGIES, offload=OFFLOAD, span=SPANS)
+@pairwise(strategy=STRATEGIES, offload=OFFLOADS, span=SPANS)
 def test_checkpointing_options(
     fsdp_world: World, strategy: Strategy, offload: bool, span: int | None
 ) -> None:
@@ -255,7 +254,7 @@ def test_checkpointing_options(
 
 
 @clause("train.reentrant_checkpointing", Level.OPTIONAL, needs=[Capability.REENTRANT_CHECKPOINT])
-@pairwise(strategy=STRATEGIES, offload=OFFLOAD, span=SPANS)
+@pairwise(strategy=STRATEGIES, offload=OFFLOADS, span=SPANS)
 def test_reentrant_checkpointing(
     fsdp_world: World, strategy: Strategy, offload: bool, span: int | None
 ) -> None:

@@ -24,18 +24,14 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.flows import Routed
 from fsdp_conformance.models.scales import Scales
-from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites._cases import OFFLOADS, STRATEGIES, cases, each_strategy, total
 from fsdp_conformance.suites._checks import assert_dtype
 from fsdp_conformance.suites._training import (
-    OFFLOAD,
-    STRATEGIES,
     each_part,
-    each_strategy,
     evaluate,
     exact_steps,
     exact_trial,
     frozen,
-    total,
     train_with,
 )
 
@@ -64,7 +60,7 @@ def test_frozen_units(fsdp_world: World, paths: Sequence[str], optimizer: Optimi
 
 
 @clause("train.partly_frozen", Level.OPTIONAL, needs=[Capability.PARTLY_FROZEN])
-@pairwise(strategy=STRATEGIES, offload=OFFLOAD, optimizer={"adamw": adamw, "sgd": sgd})
+@pairwise(strategy=STRATEGIES, offload=OFFLOADS, optimizer={"adamw": adamw, "sgd": sgd})
 def test_partly_frozen(
     fsdp_world: World, strategy: Strategy, offload: bool, optimizer: OptimizerFactory
 ) -> None:

@@ -28,7 +28,7 @@ from fsdp_conformance.models import Dense, Hollow, Nested
 from fsdp_conformance.models.dense import Stage
 from fsdp_conformance.models.layouts import Experts, Gaps, Tied, Tiny, Wide
 from fsdp_conformance.models.transformer import Transformer
-from fsdp_conformance.suites._cases import cases, each_optimizer
+from fsdp_conformance.suites._cases import cases, each_optimizer, each_strategy
 from fsdp_conformance.suites._checks import (
     assert_divided,
     assert_used,
@@ -36,7 +36,6 @@ from fsdp_conformance.suites._checks import (
     weights,
 )
 from fsdp_conformance.suites._stepping import SLACK, StepProbe, assert_each_once, assert_shared_out
-from fsdp_conformance.suites._training import each_strategy
 from fsdp_conformance.suites._units import owned, owner, wrap_all
 
 LOCAL = Capability.LOCAL_PARAMETERS

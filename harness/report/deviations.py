@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import codecs
 import difflib
+import fnmatch
 import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,9 @@ class Deviation:
         return size >= self.min_world_size and (not self.world_sizes or size in self.world_sizes)
 
     def covers(self, case: str, clause: str | None, size: int) -> bool:
-        by_clause = clause is not None and any(fnmatchcase(clause, glob) for glob in self.clause)
+        by_clause = clause is not None and any(
+            fnmatch.fnmatchcase(clause, glob) for glob in self.clause
+        )
         by_case = any(_matches_case(case, glob) for glob in self.case)
         return (by_clause or by_case) and self.holds_at(size)
 
@@ -75,31 +77,30 @@ class Deviation:
 
 
 def _matches_case(case: str, glob: str) -> bool:
-    return fnmatchcase(case, glob.replace("[", "[[]"))  # Brackets are part of a case's id.
+    return fnmatch.fnmatchcase(case, glob.replace("[", "[[]"))  # Brackets are part of a case's id.
 
 
 def unmatched(
     entries: Sequence[Deviation], selection: Selection, sizes: Sequence[int]
 ) -> list[str]:
-    """The patterns that cover no case, leaving out those whose cases may be in other runs."""
-    if not selection.collected:
-        return []
-    elsewhere = selection.uncollected()
-    known = [(case, clause) for case, (clause, _) in selection.collected.items()]
+    """The entries that cover no case, and the patterns that name no clause.
+
+    Whatever may belong to another run is left out: to other files, or to other world sizes.
+    """
+    cases = [(case, clause, size) for case, (clause, size) in selection.collected.items()]
+    clauses = {*selection.catalogue, *(clause for _, clause, _ in cases if clause)}
     stale = []
-    for entry in entries:
-        # Without a catalogue no clause was collected, so patterns for clauses cannot be judged.
-        globs = [g for g in (*entry.clause, *entry.case) if selection.catalogue or "::" in g]
-        for glob in globs:
-            if any(fnmatchcase(clause, glob.partition("[")[0]) for clause in elsewhere):
-                continue
-            if glob in entry.clause:
-                found = any(clause and fnmatchcase(clause, glob) for _, clause in known)
-            else:
-                in_scope = any(map(entry.holds_at, sizes))
-                found = not in_scope or any(_matches_case(case, glob) for case, _ in known)
-            if not found:
-                stale.append(f"{entry.place}: {glob}")
+    for entry in entries if cases else ():
+        globs = [*entry.clause, *entry.case]
+        named = {g: fnmatch.filter(clauses, g.partition("[")[0]) for g in globs if "::" not in g}
+        if named and not selection.catalogue:
+            continue
+        here = not any(set(found) & set(selection.uncollected()) for found in named.values())
+        if here and any(map(entry.holds_at, sizes)) and not any(entry.covers(*c) for c in cases):
+            unused = globs
+        else:
+            unused = [glob for glob, found in named.items() if not found]
+        stale += [f"{entry.place}: {glob}" for glob in unused]
     return stale
 
 

@@ -40,8 +40,10 @@ def table(report: Report) -> list[str]:
 
 def remarks(report: Report) -> list[str]:
     """What a reader must know beside the verdict."""
-    library, cases = report.implementation, report.cases
+    library, environment, cases = report.implementation, report.environment, report.cases
+    fell_back = environment.device == "cpu" and environment.device_reason.startswith("auto")
     return [
+        *_listed("running on cpu", [environment.device_reason] if fell_back else []),
         *_listed("capabilities not declared", library.undeclared, ", "),
         *_listed("shims and settings", library.shims),
         *_listed("refused", (f"{case.clause}: {case.message}" for case in cases if case.refused)),

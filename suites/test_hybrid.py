@@ -111,7 +111,9 @@ def test_layout(fsdp_world: World) -> None:
             [each.flatten() for each in copies(shards(trial.sharded, [unit])).values()]
         )
         ranks = fsdp_world.gather(mine)
-        assert_close(mine, ranks[fsdp_world.rank % 2], f"the replicas' shards of unit {unit!r}")
+        assert_close(
+            torch.cat(ranks[2:]), torch.cat(ranks[:2]), f"the replicas' shards of {unit!r}"
+        )
         values = torch.cat([each.flatten() for each in owned(whole, unit, Nested.UNITS).values()])
         held = torch.cat(ranks[:2])
         what = f"ranks 0 and 1 must hold each value of unit {unit!r} once"

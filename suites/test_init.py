@@ -158,8 +158,8 @@ def test_random(fsdp_world: World, name: str) -> None:
 @min_world_size(2)
 @cases("offload", resident=False, offload=True)
 def test_shards_differ(fsdp_world: World, offload: bool) -> None:
-    """With one seed on all ranks, no shard of a randomly initialised parameter may be a copy of
-    another shard, of the same parameter or of any other.
+    """With one seed on all ranks, a shard of a randomly initialised parameter must not be a copy
+    of another shard, of the same parameter or of any other.
 
     Among so many single-precision numbers a few are equal by chance, so one in a hundred may be."""
     trial = from_meta(fsdp_world, initialised.uniform, width=WIDE, cpu_offload=offload)

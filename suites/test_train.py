@@ -89,8 +89,8 @@ def test_options(
     optimizer: OptimizerFactory,
     units: Sequence[str],
 ) -> None:
-    """No sharding strategy, CPU offload or prefetching that a library offers may change the
-    outputs, gradients or weights of training, alone or combined."""
+    """Every sharding strategy, CPU offload and prefetching that a library offers must leave the
+    outputs, gradients and weights of training as they are, alone and combined."""
     recipe = fsdp_world.recipe(
         Nested,
         units,
@@ -123,7 +123,7 @@ def test_uneven_batches(fsdp_world: World, input_grad: bool) -> None:
 @cases("kinds", to_none=[True] * 3, in_place=[False] * 3, mixed=[False, True, False])
 def test_zero_grad(fsdp_world: World, kinds: Sequence[bool], optimizer: OptimizerFactory) -> None:
     """Whether gradients are dropped or filled with zeros, and whether or not a step has used
-    them, nothing of them may reach the next backward."""
+    them, the next backward must start from nothing."""
     trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS, optimizer=optimizer))
 
     for set_to_none, step in zip(kinds, [True, False, True], strict=True):

@@ -89,8 +89,8 @@ def test_unit_called_twice(
 
 @clause("train.changing_order", Level.CORE)
 def test_changing_order(fsdp_world: World) -> None:
-    """Units may run in another order than they were registered in, and in another one in each
-    step, as long as all ranks agree."""
+    """Training must be correct when units run in another order than they were registered in, and
+    in another one in each step, as long as all ranks agree."""
     trial = fsdp_world.trial(fsdp_world.recipe(Routed, Routed.UNITS))
     train_with(trial, "route", [(2, 0, 1), (2, 0, 1), (0, 1, 2), (1, 2, 0)])
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from fsdp_conformance.harness import Recipe, ShardedModule, Summon
 
@@ -22,6 +23,8 @@ class Tree(ShardedModule):
         super().__init__(root, recipe)
         self.adapter = adapter
         self.fsdp = adapter.api.FullyShardedDataParallel
+        # Under a wrap policy, a subclass of torch's wrapper makes inner units of torch's own class.
+        self._wrappers = (self.fsdp, FullyShardedDataParallel)
 
     def original_name(self, name: str) -> str:
         return ".".join(part for part in name.split(".") if part != "_fsdp_wrapped_module")
@@ -32,7 +35,7 @@ class Tree(ShardedModule):
         return {
             self.original_name(path): module
             for path, module in self.module.named_modules()
-            if isinstance(module, self.fsdp)
+            if isinstance(module, self._wrappers)
         }
 
     def full_state(self) -> dict[str, Tensor]:
@@ -66,6 +69,6 @@ class Tree(ShardedModule):
         wrapper = self.units[unit]
         others = {id(weight) for weight in wrapper._ignored_params}
         for nested in wrapper.module.modules():
-            if isinstance(nested, self.fsdp):
+            if isinstance(nested, self._wrappers):
                 others.update(id(weight) for weight in nested.parameters())
         return [weight for weight in wrapper.parameters() if id(weight) not in others]

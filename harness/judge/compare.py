@@ -76,7 +76,7 @@ def _pattern(got: Tensor, want: Tensor, wrong: Tensor, tolerance: float) -> str:
         return ", some not finite"
     if not got.any():
         return ", all are zero"
-    if want.any():
+    if int(want.count_nonzero()) > 1:
         ratio = float(got @ want / (want @ want))
         slack = max(tolerance, 1e-6 * float(want.abs().max())) * max(1.0, abs(ratio))
         for factor in (round(ratio), round(ratio, 2), ratio):  # The plainest that fits.

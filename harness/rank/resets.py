@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -73,16 +74,25 @@ class Baseline:
             os.environb.update(self._environment)
         devices.restore(self._device, self._stream)
         self._reseed()
+        # Autograd's thread lets go of the last graph only some time after backward has returned.
+        for pause in (0.002, 0.02, 0.1):
+            if not self._collect(destroyed):
+                return ""
+            time.sleep(pause)
+        return self._collect(destroyed)
+
+    def _collect(self, destroyed: list[weakref.ref[dist.ProcessGroup]]) -> str:
+        """Collect the garbage, and name what is still there."""
         gc.collect()
-        if len(sys.modules) != self._modules:  # Late imports would slow every later collection.
-            self._modules = len(sys.modules)
-            gc.freeze()
         if any(group() is not None for group in destroyed):
             return "the library keeps a process group that the case created"
         if devices.release_memory(self._device) > self._allocated:
             return "the case left memory allocated on the device"
         if self._leftovers() != self._traces:
             return "the case left a thread, a torch mode or a global module hook behind"
+        if len(sys.modules) != self._modules:  # Late imports would slow every later collection.
+            self._modules = len(sys.modules)
+            gc.freeze()
         return ""
 
     def _reseed(self) -> None:

@@ -28,7 +28,7 @@ def two_replicas_are_assumed(patch):
         grad.mul_(state._inter_node_pg.size() / 2)
 
 
-@caught_by("hybrid.layout", "", "the replicas' shards of unit")
+@caught_by("hybrid.layout", "", "the replicas' shards of")
 def replicas_drift_by_a_rounding(patch):
     """The last rank's weights move by one unit in the last place after each step."""
 

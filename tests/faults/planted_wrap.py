@@ -102,7 +102,7 @@ def empty_unit_averages_what_passes(patch):
             output.register_hook(lambda grad: grad / state.world_size)
 
 
-@caught_by("wrap.small_parameters", "nested-sgd", "wrong output after 1 step")
+@caught_by("wrap.small_parameters", "nested-sgd", "wrong gradients.*1 of 1 elements")
 def rank_without_a_shard_sends_nothing(patch):
     """A rank that holds only padding of a unit contributes no gradient to it."""
 

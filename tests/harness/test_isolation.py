@@ -93,7 +93,7 @@ def test_order_isolation_and_xdist_change_no_outcome(tmp_path):
         random.Random(1).shuffle(items)
     """
     write(tmp_path, shuffle=shuffle)
-    options = (*SUITE, TORCH, "--fsdp-clause=rewrap.*,ignored.*,device.*,sync.*")
+    options = (*SUITE, TORCH, "--fsdp-clause=rewrap.*,ignored.*,sync.within_group,wrap.experts")
     plain = run_pytest(tmp_path, *options)
     assert plain.code == 0, plain.output
     shuffled = run_pytest(tmp_path, *options, "-p", "shuffle")
@@ -136,7 +136,7 @@ def test_two_thousand_cases_leave_nothing_behind(tmp_path):
     assert list(run.statuses.values()) == ["passed"] * 2000
     for rank in (0, 1):
         early, late = (json.loads((tmp_path / f"{n}-{rank}.json").read_text()) for n in (300, 1999))
-        assert late[0] == early[0], "one pool ran them all"
+        assert late[0] == early[0], run.output[-1000:]
         # One leaked model a case would be 28 MB.
         assert late[1][0] - early[1][0] < 3 * 2**20
         assert late[1][1:] == early[1][1:], "threads and descriptors of the rank"

@@ -137,7 +137,9 @@ def _shard(module: nn.Module, wrapping: Wrapping, mesh: DeviceMesh | None = None
     if options.cpu_offload:
         arguments["offload_policy"] = CPUOffloadPolicy()
     if precision := options.precision:
-        arguments["mp_policy"] = MixedPrecisionPolicy(precision.param, precision.reduce)
+        # From torch 2.15 on, None would mean the master dtype.
+        reduce = precision.reduce or precision.param
+        arguments["mp_policy"] = MixedPrecisionPolicy(precision.param, reduce)
     if wrapping.ignored:
         arguments["ignored_params"] = {p for each in wrapping.ignored for p in each.parameters()}
     mesh = mesh or DeviceMesh.from_group(wrapping.group, wrapping.device.type)

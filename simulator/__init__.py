@@ -6,5 +6,6 @@ Importing this package registers nothing. Call `build` once, then `install` in e
 from ._build import BuildError, build
 from ._collectives import BACKEND
 from ._install import install
+from ._races import Operation, RaceCheck, check_races
 
-__all__ = ["BACKEND", "BuildError", "build", "install"]
+__all__ = ["BACKEND", "BuildError", "Operation", "RaceCheck", "build", "check_races", "install"]

@@ -108,6 +108,11 @@ struct DeviceGuardImpl final : c10::impl::DeviceGuardImplInterface {
     }
   }
 
+  // Autograd calls this for a gradient that passes from one stream to another.
+  void recordDataPtrOnStream(const c10::DataPtr& memory, const c10::Stream& stream) const override {
+    races::used_on(memory.get(), stream);
+  }
+
   double elapsedTime(void* start, void* end, const c10::DeviceIndex /*index*/) const override {
     TORCH_CHECK(start != nullptr && end != nullptr, "both events must have been recorded");
     const auto elapsed = static_cast<Event*>(end)->time - static_cast<Event*>(start)->time;
@@ -145,12 +150,20 @@ c10::Stream new_stream(c10::Device device) {
 }
 
 Event record_event(c10::Stream stream) {
-  return Event{stream, std::chrono::steady_clock::now()};
+  return Event{stream, std::chrono::steady_clock::now(), races::moment_of(stream)};
 }
 
-// Whatever is waited for has already happened.
-void stream_waits(c10::Stream /*stream*/, const Event& /*event*/) {}
-void host_waits(const Event& /*event*/) {}
-void host_waits(c10::Device /*device*/) {}
+// Whatever is waited for has already happened, so a wait matters to the race checker alone.
+void stream_waits(c10::Stream stream, const Event& event) {
+  races::stream_learns(stream, event.moment);
+}
+
+void host_waits(const Event& event) {
+  races::host_learns(event.moment);
+}
+
+void host_waits(c10::Device device) {
+  races::host_learns(device);
+}
 
 } // namespace sim

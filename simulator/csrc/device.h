@@ -9,6 +9,8 @@
 
 #include <chrono>
 
+#include "races.h"
+
 namespace sim {
 
 inline constexpr c10::DeviceType kSim = c10::DeviceType::PrivateUse1;
@@ -27,6 +29,7 @@ c10::Stream new_stream(c10::Device device);
 struct Event {
   c10::Stream stream;
   std::chrono::steady_clock::time_point time;
+  races::Moment moment;
 };
 
 Event record_event(c10::Stream stream);

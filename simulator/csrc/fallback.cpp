@@ -2,6 +2,7 @@
 #include <torch/library.h>
 
 #include <mutex>
+#include <set>
 #include <unordered_map>
 
 #include "device.h"
@@ -24,7 +25,7 @@ struct Parameter {
 struct Plan {
   std::vector<Parameter> parameters;
   HostKernel kernel;
-  bool returns_to_host; // the caller gets a number, so it waits for the device
+  bool returns_to_host; // the caller gets a number or a size, so it waits for the device
 };
 
 const HostKernels& host_kernels() {
@@ -60,7 +61,9 @@ HostKernel find_kernel(const c10::OperatorHandle& op, std::string_view family) {
 Plan make_plan(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string_view family = family_of(schema.name());
-  Plan plan{{}, find_kernel(op, family), family == "_local_scalar_dense" || family == "equal"};
+  static const std::set<std::string_view> waited_for{"_local_scalar_dense", "equal", "nonzero",
+                                                     "masked_select", "_unique2"};
+  Plan plan{{}, find_kernel(op, family), waited_for.contains(family)};
   // These two update their running statistics without saying so in their schemas.
   const bool updates_statistics =
       family == "native_batch_norm" || family == "batch_norm_gather_stats_with_counts";

@@ -60,6 +60,7 @@ at::Tensor HostView::to_host(const at::Tensor& tensor, Access access) {
   if (!tensor.is_privateuseone()) {
     return tensor;
   }
+  operation_.touch(tensor, access, tensor.device());
   for (TensorPair& pair : tensors_) {
     if (pair.device.is_same(tensor)) {
       pair.access = std::max(pair.access, access);
@@ -89,6 +90,7 @@ void HostView::sync_shapes() {
     if (host.sizes() != device.sizes() || host.strides() != device.strides() ||
         host.storage_offset() != device.storage_offset()) {
       copy_shape(host, device);
+      operation_.touch(device, access, device.device());
     }
   }
 }
@@ -130,6 +132,9 @@ c10::Storage HostView::device_storage(const c10::Storage& host, c10::Device devi
   c10::Storage storage(c10::Storage::use_byte_size_t(), host.nbytes(), adopt_memory(host, device),
                        device_allocator(), /*resizable=*/true);
   storages_.push_back({storage, host});
+  if (races::is_checking()) {
+    operation_.touch(as_bytes(storage, host.nbytes()), Access::kWrite, device);
+  }
   return storage;
 }
 

@@ -6,9 +6,9 @@
 
 #include <utility>
 
-namespace sim {
+#include "races.h"
 
-enum class Access { kRead, kWrite };
+namespace sim {
 
 // Shows the device tensors of one operation as CPU tensors on the same memory. Tensors that are
 // the same, or share a storage, still are and do on the host, so torch's overlap checks hold.
@@ -19,6 +19,11 @@ class HostView {
 
   // Raises if the tensor's storage was freed. CPU tensors are checked and returned as they are.
   at::Tensor to_host(const at::Tensor& tensor, Access access);
+
+  // For a copy between pinned memory and `device`, which runs in that device's stream.
+  void touch_pinned(const at::Tensor& tensor, Access access, c10::Device device) {
+    operation_.touch(tensor, access, device);
+  }
 
   // Repeats on the device whatever resizing was done to the tensors opened for writing.
   void sync_shapes();
@@ -41,6 +46,7 @@ class HostView {
   c10::Storage device_storage(const c10::Storage& host, c10::Device device);
 
   c10::impl::ExcludeDispatchKeyGuard plain_operators_;
+  races::Operation operation_;
   c10::SmallVector<TensorPair, 6> tensors_;
   c10::SmallVector<StoragePair, 6> storages_;
 };

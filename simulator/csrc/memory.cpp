@@ -43,6 +43,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
       return c10::DataPtr(nullptr, device);
     }
     void* address = host.mutable_data();
+    races::allocated(address, device);
     const std::lock_guard lock(mutex_);
     Usage& usage = usage_[device.index()];
     usage.bytes.increase(host.nbytes());
@@ -58,9 +59,12 @@ class DeviceMemory final : public c10::DeviceAllocator {
     return true;
   }
 
-  // Freed memory goes straight back to the host: there is no cache, and no reuse to delay.
+  // Freed memory goes straight back to the host: there is no cache.
   void emptyCache(c10::MempoolId_t /*pool*/) override {}
-  void recordStream(const c10::DataPtr& /*memory*/, c10::Stream /*stream*/) override {}
+
+  void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
+    races::used_on(memory.get(), stream);
+  }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     const std::lock_guard lock(mutex_);
@@ -97,6 +101,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
 
   static void release(void* context) {
     const std::unique_ptr<Block> block(static_cast<Block*>(context));
+    races::freed(block->host.data());
     const std::lock_guard lock(get().mutex_);
     Usage& usage = get().usage_[block->device];
     usage.bytes.decrease(block->host.nbytes());
@@ -136,6 +141,7 @@ class PinnedMemory final : public c10::Allocator {
 
  private:
   static void release(void* address) {
+    races::freed(address);
     const std::lock_guard lock(get().mutex_);
     get().sizes_.erase(reinterpret_cast<uintptr_t>(address));
     c10::free_cpu(address);

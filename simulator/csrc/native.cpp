@@ -78,8 +78,19 @@ at::Tensor& copy(at::Tensor& self, const at::Tensor& source, bool non_blocking) 
   }
   HostView view;
   view.to_host(self, Access::kWrite).copy_(view.to_host(source, Access::kRead));
-  if (!non_blocking && self.is_cpu() != source.is_cpu()) {
-    host_waits(record_event(current_stream(self.is_cpu() ? source.device() : self.device())));
+  if (self.is_cpu() == source.is_cpu()) {
+    return self;
+  }
+  const bool to_host = self.is_cpu();
+  const at::Tensor& host = to_host ? self : source;
+  const c10::Device device = to_host ? source.device() : self.device();
+  const bool pinned = is_pinned(host.storage().data());
+  if (pinned) {
+    view.touch_pinned(host, to_host ? Access::kWrite : Access::kRead, device);
+  }
+  // Only into pinned memory does CUDA copy without blocking. From any other, it takes a copy first.
+  if (!non_blocking || (to_host && !pinned)) {
+    host_waits(record_event(current_stream(device)));
   }
   return self;
 }

@@ -11,6 +11,7 @@ import pytest
 
 from fsdp_conformance.harness import specification
 from fsdp_conformance.harness.clauses import SUITES
+from fsdp_conformance.harness.explain import command
 from fsdp_conformance.harness.report.drafting import draft
 from fsdp_conformance.harness.report.model import Report, ReportError
 
@@ -21,11 +22,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(pytest.main(["--pyargs", SUITES, *arguments[1:]]))
     options = _parser().parse_args(arguments)
     try:
-        options.command(options)
-    except (ReportError, OSError) as error:
+        return int(options.command(options))
+    except (ReportError, OSError, pytest.UsageError) as error:
         print(f"fsdp-conformance: {error}", file=sys.stderr)
         return pytest.ExitCode.USAGE_ERROR
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,16 +36,25 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("run", help="run the suite; takes pytest's options, such as --fsdp-impl")
 
     spec = commands.add_parser("spec", help="print the specification as Markdown")
-    spec.set_defaults(command=lambda _: sys.stdout.buffer.write(specification.render().encode()))
+    spec.set_defaults(command=_print_specification)
 
     expect = commands.add_parser("draft-expect", help="draft known deviations from a report")
     expect.add_argument("report", type=Path, help="a file written by --fsdp-report")
     expect.add_argument("-o", "--output", type=Path, help="a new file; by default it is printed")
     expect.set_defaults(command=_draft_expect)
+
+    explain = commands.add_parser("explain", help="say where your own model's memory goes")
+    command.add_arguments(explain)
+    explain.set_defaults(command=command.explain)
     return parser
 
 
-def _draft_expect(options: argparse.Namespace) -> None:
+def _print_specification(_: argparse.Namespace) -> int:
+    sys.stdout.buffer.write(specification.render().encode())
+    return 0
+
+
+def _draft_expect(options: argparse.Namespace) -> int:
     text = draft(Report.read(options.report)).encode()
     if options.output is None:
         sys.stdout.buffer.write(text)
@@ -53,3 +62,4 @@ def _draft_expect(options: argparse.Namespace) -> None:
         raise FileExistsError(f"{options.output} exists, and its reasons would be lost")
     else:
         options.output.write_bytes(text)
+    return 0

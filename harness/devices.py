@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ import torch.distributed as dist
 
 from fsdp_conformance import simulator
 from fsdp_conformance.harness.target import SIM, SIM_DEVICES, Machine, Target, TargetError
+
+RaceCheck = simulator.RaceCheck
 
 _NEVER = timedelta(days=1)
 """The harness keeps the deadline, so that no backend's timeout hides the real cause."""
@@ -128,6 +131,12 @@ def restore(device: torch.device, stream: torch.Stream | None) -> None:
         torch.accelerator.set_stream(stream)
 
 
+def allocated(device: torch.device) -> tuple[int, int]:
+    """The bytes in live tensors, and their peak. The host keeps this count, so nothing waits."""
+    module = torch.get_device_module(device.type)
+    return module.memory_allocated(device), module.max_memory_allocated(device)
+
+
 def release_memory(device: torch.device) -> int:
     """Drop the device's caches and its peak, and return the bytes that are still allocated."""
     if device.type == "cpu":
@@ -136,10 +145,15 @@ def release_memory(device: torch.device) -> int:
         torch._C._cuda_clearCublasWorkspaces()
     torch.accelerator.empty_cache()
     torch.accelerator.reset_peak_memory_stats(device)
-    return torch.accelerator.memory_allocated(device)
+    return allocated(device)[0]
 
 
-def keep_busy(device: torch.device) -> None:
+def race_checker(device: torch.device) -> AbstractContextManager[simulator.RaceCheck] | None:
+    """The simulator's checker. A real device has none."""
+    return simulator.check_races() if device.type == SIM else None
+
+
+def keep_busy(device: torch.device, cycles: int = 50_000_000) -> None:
     """Delay the current stream. On `sim` and the CPU work ends before its call returns."""
     if device.type == "cuda":
-        torch.cuda._sleep(50_000_000)
+        torch.cuda._sleep(cycles)

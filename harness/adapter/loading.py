@@ -54,12 +54,17 @@ def _import(source: str, spec: str) -> ModuleType:
     if source.endswith(".py") and not Path(source).expanduser().is_file():
         raise AdapterError(f"the adapter's file {source} does not exist")
     try:
-        if source.endswith(".py"):
-            return _import_file(Path(source).expanduser().resolve())
-        sys.path.append(str(Path.cwd()))
-        return importlib.import_module(source)
+        return import_source(source)
     except (Exception, SystemExit) as error:
         raise AdapterError(f"the adapter {spec} failed to import: {_describe(error)}") from error
+
+
+def import_source(source: str) -> ModuleType:
+    """Import a user's `file.py`, or a module, which may lie in the working directory."""
+    if source.endswith(".py"):
+        return _import_file(Path(source).expanduser().resolve())
+    sys.path.append(str(Path.cwd()))
+    return importlib.import_module(source)
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -68,7 +73,7 @@ def _import_file(path: Path) -> ModuleType:
     natural = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
     if natural and natural.origin and Path(natural.origin).resolve() == path:
         return importlib.import_module(path.stem)
-    spec = importlib.util.spec_from_file_location("_fsdp_adapter_file", path)
+    spec = importlib.util.spec_from_file_location(f"_fsdp_file_{path.stem}", path)
     assert spec
     assert spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -67,9 +67,13 @@ def _listed(title: str, items: Iterable[str], separator: str = "; ") -> list[str
     )
 
 
-def verdict_line(report: Report) -> str:
-    library, environment = report.implementation, report.environment
-    where = {"sim": "sim (a simulated accelerator, not GPUs)", "cpu": "cpu (no accelerator)"}.get(
+def device_words(environment: Environment) -> str:
+    """So that a result on `sim` never reads as one on GPUs."""
+    return {"sim": "sim (a simulated accelerator, not GPUs)", "cpu": "cpu (no accelerator)"}.get(
         environment.device, f"{environment.device} ({environment.hardware}, {environment.backend})"
     )
+
+
+def verdict_line(report: Report) -> str:
+    library, where = report.implementation, device_words(report.environment)
     return f"verdict: {report.verdict} on {where}: {library.name} {library.version}"

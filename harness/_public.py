@@ -26,7 +26,9 @@ from fsdp_conformance.harness.judge.optimizers import adam, adamw, momentum, sgd
 from fsdp_conformance.harness.judge.trial import Pass, Trial, default_loss
 from fsdp_conformance.harness.probes.collectives import record_collectives
 from fsdp_conformance.harness.probes.forward import ForwardProbe, Seen
+from fsdp_conformance.harness.probes.memory import Meter
 from fsdp_conformance.harness.probes.model import ModelProbe
+from fsdp_conformance.harness.probes.streams import RaceCheck, expose_races
 from fsdp_conformance.harness.probes.tensors import has_storage
 from fsdp_conformance.harness.signals import Refused
 from fsdp_conformance.harness.testcase import TestCase
@@ -42,6 +44,7 @@ __all__ = [
     "ForwardProbe",
     "GradsFromStep",
     "Level",
+    "Meter",
     "ModelProbe",
     "OptimizerFactory",
     "Options",
@@ -50,6 +53,7 @@ __all__ = [
     "Policy",
     "Precision",
     "Prefetch",
+    "RaceCheck",
     "Recipe",
     "ReductionHook",
     "Refused",
@@ -72,6 +76,7 @@ __all__ = [
     "assert_same_tensors",
     "clause",
     "default_loss",
+    "expose_races",
     "has_storage",
     "min_world_size",
     "momentum",

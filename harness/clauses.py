@@ -31,6 +31,14 @@ AREAS = {
     "state": "Saving and loading the model and its optimizer.",
     "init": "Initialising a model that was built without memory.",
     "hybrid": "Sharding within groups of ranks, and replicating across them.",
+    "memory": "The bytes that a rank's device holds. A layer of U bytes has a *share* of U / N. "
+    "Each figure is bounded twice: by what one more layer may add, and in all, with a few units to "
+    "spare for what is gathered and being reduced.",
+    "comm": "The bytes on the wire in one step, for a model of P bytes. All-gathers and broadcasts "
+    "count as *gathered*. Reduce-scatters and reduces count as *reduced*, and all-reduces twice.",
+    "stream": "Ordering among a device's streams. A *race* is a pair of accesses to one byte, one "
+    "a write, that no wait orders, or memory that can be reused while a stream still needs it. "
+    "`sim` checks the ordering; on GPUs, delays make races show as wrong results.",
 }
 """In the specification's order."""
 

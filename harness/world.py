@@ -31,6 +31,7 @@ from fsdp_conformance.harness.judge.optimizers import sgd
 from fsdp_conformance.harness.judge.trial import Trial
 from fsdp_conformance.harness.probes.model import ModelProbe
 from fsdp_conformance.harness.signals import NotRun, Signal, Unsupported
+from fsdp_conformance.harness.target import SIM
 
 T = TypeVar("T")
 
@@ -76,6 +77,10 @@ class World:
         if self.device.type == "cpu":
             raise NotRun(f"{purpose} needs an accelerator, and the device is cpu")
 
+    def require_simulator(self, purpose: str) -> None:
+        if self.device.type != SIM:
+            raise NotRun(f"{purpose} needs the simulator, and the device is {self.device.type}")
+
     # The ranks
 
     def gather(self, value: T) -> list[T]:
@@ -119,7 +124,7 @@ class World:
         if self.device.type == "cpu":
             return None
         devices.synchronize(self.device)
-        return torch.accelerator.memory_allocated(self.device)
+        return devices.allocated(self.device)[0]
 
     # The library
 

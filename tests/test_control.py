@@ -8,6 +8,16 @@ SHARDING = {
     "wrap.optimizer_state_divided",
     "wrap.memory_divided",
     "wrap.freed_after_use",
+    "memory.at_rest",
+    "memory.peaks",
+    "memory.frozen_layers",
+    "memory.releases_original",
+    "memory.accumulation",
+    "memory.no_sync",
+    "memory.checkpointing",
+    "memory.saving_grows",
+    "comm.full",
+    "comm.frozen",
 }
 
 

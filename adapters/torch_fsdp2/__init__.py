@@ -65,6 +65,8 @@ class Fsdp2Adapter(Adapter):
             Capability.REENTRANT_CHECKPOINT,
             Capability.NO_DEFAULT_SYNC,
             Capability.MOVES_INPUTS,
+            Capability.LOW_MEMORY_START,
+            Capability.LOW_PRECISION_MASTERS,
             Capability.CPU_OFFLOAD,
             Capability.MIXED_PRECISION,
             Capability.CASTS_INPUTS,

@@ -88,6 +88,8 @@ class TorchLikeAdapter(Adapter):
             Capability.MOVES_INPUTS,
             Capability.SYNC_MODULE_STATES,
             Capability.NO_DEFAULT_SYNC,
+            Capability.LOW_MEMORY_START,
+            Capability.LOW_PRECISION_MASTERS,
             Capability.CPU_OFFLOAD,
             Capability.MIXED_PRECISION,
             Capability.CASTS_INPUTS,

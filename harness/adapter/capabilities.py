@@ -119,6 +119,11 @@ class Capability(_Documented):
     NO_DEFAULT_SYNC = "no_default_sync", "Nothing is broadcast at the start unless asked for."
     META_INIT = "meta_init", "A model on the meta device is materialised as it is sharded."
     DEFERRED_INIT = "deferred_init", "`Recipe.initialise` fills in a model on the meta device."
+    LOW_MEMORY_START = "low_memory_start", "A CPU model goes to the device one unit at a time."
+    LOW_PRECISION_MASTERS = (
+        "low_precision_masters",
+        "A model that is built in a 16-bit dtype is stored and stepped in it.",
+    )
     CPU_OFFLOAD = "cpu_offload", "Shards and their gradients can live on the CPU."
 
     MIXED_PRECISION = "mixed_precision", "Forward and backward can run in `Precision.param`."

@@ -102,19 +102,26 @@ def forget(group: dist.ProcessGroup) -> None:
 
 
 @contextmanager
+def before_collectives(listener: Callable[[Collective], None]) -> Iterator[None]:
+    """Call `listener` before each collective of a block, leaving out the harness's own."""
+
+    def tell(collective: Collective) -> None:
+        if collective.group != SIDE_GROUP and collective.op != "new_group":
+            listener(collective)
+
+    _listeners.append(tell)
+    try:
+        yield
+    finally:
+        _listeners.remove(tell)
+
+
+@contextmanager
 def record_collectives() -> Iterator[list[Collective]]:
     """Collect this rank's collectives during a block, leaving out the harness's own."""
     seen: list[Collective] = []
-
-    def keep(collective: Collective) -> None:
-        if collective.group != SIDE_GROUP and collective.op != "new_group":
-            seen.append(collective)
-
-    _listeners.append(keep)
-    try:
+    with before_collectives(seen.append):
         yield seen
-    finally:
-        _listeners.remove(keep)
 
 
 def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:

@@ -175,6 +175,9 @@ class Worker:
         # With no next item every fixture is torn down, whatever its scope.
         reports = runtestprotocol(item, log=False, nextitem=None)
         item._report_sections.clear()
+        # pytest keeps the last exception for a debugger, and with it the test's tensors.
+        for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+            vars(sys).pop(name, None)
         for report in reports:
             if report.skipped and isinstance(report.longrepr, tuple):
                 self._end(Ended(Status.SKIPPED, report.longrepr[2].removeprefix("Skipped: ")))

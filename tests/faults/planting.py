@@ -107,5 +107,8 @@ class Patcher:
 
         return install
 
+    def replace(self, owner, name, value):
+        self._monkeypatch.setattr(owner, name, value)
+
     def skip(self, owner, name):
         self.around(owner, name)(lambda original, *args, **kwargs: None)

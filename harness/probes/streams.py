@@ -1,0 +1,72 @@
+"""Make stream races show: for certain on `sim`, and through delays on a real device."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_conformance.harness import devices
+from fsdp_conformance.harness.devices import RaceCheck
+from fsdp_conformance.harness.judge.structures import named_tensors
+from fsdp_conformance.harness.probes.collectives import before_collectives
+from fsdp_conformance.harness.signals import NotRun
+
+__all__ = ["RaceCheck", "expose_races"]
+
+_DELAY_CYCLES = 10_000_000
+"""Some milliseconds: far longer than a small model's kernels, or than the host takes to go on."""
+
+
+@contextmanager
+def expose_races(device: torch.device, seed: int) -> Iterator[RaceCheck | None]:
+    """On `sim`, fail if the block has a race. Elsewhere give None, and disturb its timing."""
+    __tracebackhide__ = True
+    if device.type == "cpu":
+        raise NotRun("streams need an accelerator, and the device is cpu")
+    if (checker := devices.race_checker(device)) is None:
+        with delays(device, seed):
+            yield None
+        return
+    with checker as check:
+        yield check
+    if check.races:
+        shown = "\n\n".join(check.races[:3])
+        raise AssertionError(f"stream race, of {len(check.races)} found: {shown}")
+
+
+@contextmanager
+def delays(device: torch.device, seed: int) -> Iterator[None]:
+    """Hold the current stream up before modules, collectives and frees. Untested on a GPU.
+
+    Only every other chance is taken, at random, so that each stream is sometimes the late one.
+    """
+    chance = random.Random(seed)
+    resize = torch.UntypedStorage.resize_
+
+    def delay(*_: object) -> None:
+        if chance.random() < 0.5:
+            devices.keep_busy(device, _DELAY_CYCLES)
+
+    def delay_backward(module: nn.Module, inputs: object, output: object) -> None:
+        for tensor in named_tensors(output, "").values():
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                tensor.register_hook(delay)
+
+    def delayed_resize(storage: torch.UntypedStorage, size: int) -> Any:
+        if size == 0:
+            delay()
+        return resize(storage, size)
+
+    with (
+        nn.modules.module.register_module_forward_pre_hook(delay),
+        nn.modules.module.register_module_forward_hook(delay_backward),
+        before_collectives(delay),
+        mock.patch.object(torch.UntypedStorage, "resize_", delayed_resize),
+    ):
+        yield

@@ -1,0 +1,135 @@
+"""Measure a stack of equal layers at two depths, and bound the bytes by formula."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_conformance.harness import Meter, Policy, Sharded, World
+from fsdp_conformance.models.stack import SAVED, Stack
+from fsdp_conformance.suites._cases import total
+
+DEPTHS = (6, 12)
+"""The smaller is deep enough for every prefetch and pending reduction to be in flight."""
+RESTING, WORKING = 2, 8
+"""The units to spare: for lasting buffers, and for what is gathered and being reduced as well."""
+ROUNDING = 0.03
+"""The part of a unit that is allowed for each layer's padding and the allocator's rounding."""
+
+Readings = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    width: int
+    rows: int
+
+    @classmethod
+    def on(cls, world: World, *, wide_batch: bool = False) -> Sizes:
+        # CUDA may round a block up by 1 MiB, which is small only beside a layer of 64 MiB.
+        width = 127 if world.device.type == "sim" else 4095
+        return cls(width, width if wide_batch else 1)
+
+    @property
+    def unit(self) -> int:
+        return 4 * self.width * (self.width + 1)
+
+    @property
+    def activation(self) -> int:
+        return 4 * self.width * self.rows
+
+
+def read_steps(
+    meter: Meter, model: Sharded, x: Tensor, first: bool | None = None, steps: int = 2
+) -> Readings:
+    """The readings of the last of `steps`. With `first`, each step has another backward before,
+    which is under `no_sync` if that is false."""
+    readings = {}
+    for _ in range(steps):
+        if first is not None:
+            with nullcontext() if first else model.no_sync():
+                model.backward(total(model.forward(x)))
+            readings["between backward passes"] = meter.held()
+        meter.peak()
+        loss = total(model.forward(x))
+        readings |= {"the peak of forward": meter.peak(), "after forward": meter.held()}
+        model.backward(loss)
+        del loss
+        readings |= {"the peak of backward": meter.peak(), "after backward": meter.held()}
+        model.step()
+        readings["after the step"] = meter.held()
+        model.zero_grad()
+        readings["without gradients"] = meter.held()
+    return readings
+
+
+class Footprint:
+    """Collective: what this rank's device holds while a stack is sharded and trained."""
+
+    def __init__(
+        self,
+        world: World,
+        *,
+        prepare: Callable[[Stack], nn.Module] = lambda model: model,
+        units: Sequence[str] | Policy | None = None,
+        first: bool | None = None,
+        wide_batch: bool = False,
+        checkpointed: bool = False,
+        dtype: torch.dtype = torch.float32,
+        **more: Any,
+    ) -> None:
+        """`dtype` is the input's, `first` goes to `read_steps` and `more` to the recipe."""
+        self.sizes = sizes = Sizes.on(world, wide_batch=wide_batch)
+        self.share = 1 / world.size
+        self._saved = (1 if checkpointed else SAVED) * sizes.activation * dtype.itemsize / 4
+        self._readings: list[Readings] = []
+        x = torch.ones(sizes.rows, sizes.width, dtype=dtype, device=world.device)
+        for depth in DEPTHS:
+
+            def build(depth: int = depth) -> nn.Module:
+                with torch.device("meta" if more.get("meta_init") else "cpu"):
+                    return prepare(Stack(depth, sizes.width, checkpointed=checkpointed))
+
+            recipe = world.recipe(build, Stack.units(depth) if units is None else units, **more)
+            meter = Meter(world.device)
+            model = world.shard(recipe)
+            readings = {"the peak of sharding": meter.peak(), "after sharding": meter.held()}
+            readings |= read_steps(meter, model, x, first)
+            meter.peak()
+            with torch.no_grad():
+                model.forward(x)
+            self._readings.append(readings | {"the peak of evaluation": meter.peak()})
+
+    def assert_holds(self, when: str, shares: float, wholes: float = 0) -> None:
+        """Each layer costs at most this many of a rank's shares, and this many whole copies."""
+        __tracebackhide__ = True
+        unit = self.sizes.unit
+        in_pass = "forward" in when or "peak of backward" in when
+        layer = unit * (shares * self.share + wholes + ROUNDING) + self._saved * in_pass
+        shallow, deep = (readings[when] for readings in self._readings)
+        added = (deep - shallow) / (DEPTHS[1] - DEPTHS[0])
+        if added > layer:
+            raise AssertionError(
+                f"{when}: each layer of {unit} bytes adds {added:.0f} on this rank "
+                f"({added / unit:.2f}× its size), and may add {layer:.0f}"
+            )
+        working = in_pass or "peak" in when
+        spare = WORKING * unit + 2 * SAVED * self.sizes.activation if working else RESTING * unit
+        if deep > (limit := DEPTHS[1] * layer + spare):
+            raise AssertionError(
+                f"{when}: the device holds {deep} bytes for {DEPTHS[1]} layers of {unit}, "
+                f"and may hold {limit:.0f}"
+            )
+
+    def assert_sharded_training(self, trainable: float = 1) -> None:
+        """The bounds of full sharding under SGD, where this part of the layers is trainable."""
+        __tracebackhide__ = True
+        for when in ("the peak of forward", "after forward", "without gradients"):
+            self.assert_holds(when, 1)
+        for when in ("the peak of backward", "after backward"):
+            self.assert_holds(when, 1 + trainable)

@@ -1,0 +1,200 @@
+"""comm: a step must move no more than it has to.
+
+Bytes are bounded and calls are not counted, since libraries bucket differently.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from fsdp_conformance.harness import (
+    Capability,
+    Collective,
+    Level,
+    Precision,
+    Prefetch,
+    Sharded,
+    Strategy,
+    World,
+    adam,
+    clause,
+    min_world_size,
+    record_collectives,
+    world_size,
+)
+from fsdp_conformance.models.stack import Stack
+from fsdp_conformance.suites._cases import Arguments, cases, total
+from fsdp_conformance.suites._training import frozen
+
+pytestmark = min_world_size(2)
+
+DEPTH, WIDTH = 5, 127
+MODEL = 4 * DEPTH * WIDTH * (WIDTH + 1)
+SLACK = 0.03
+"""The part of the model's bytes that is allowed for padding, flags and norms."""
+WEIGHTS = {
+    "gathered": {"all_gather": 1, "broadcast": 1},
+    "reduced": {"reduce_scatter": 1, "reduce": 1, "all_reduce": 2},
+}
+
+
+class Run:
+    """A stack that has taken a step already, since a library may check things in its first."""
+
+    def __init__(self, world: World, freeze: Sequence[str] = (), **more: Any) -> None:
+        build = frozen(lambda: Stack(DEPTH, WIDTH), freeze)
+        recipe = world.recipe(build, Stack.units(DEPTH), optimizer=adam, **more)
+        self.model: Sharded = world.shard(recipe)
+        precision = recipe.options.precision
+        dtype = precision.param if precision else None
+        self.x = torch.ones(1, WIDTH, device=world.device, dtype=dtype)
+        self.step()
+
+    def backward(self) -> list[Collective]:
+        with record_collectives() as wire:
+            self.model.backward(total(self.model.forward(self.x)))
+        return wire
+
+    def step(self) -> list[Collective]:
+        with record_collectives() as wire:
+            self.backward()
+            self.model.step()
+            self.model.zero_grad()
+        return wire
+
+
+def assert_moves(wire: Sequence[Collective], **bounds: tuple[float, float]) -> None:
+    """The gathered and the reduced bytes lie within these multiples of the model's. What is sent
+    in any other way counts against their sum."""
+    __tracebackhide__ = True
+    calls = [each for each in wire if len(each.ranks) != 1]
+    moved = {
+        kind: sum(weights.get(each.op, 0) * each.nbytes for each in calls) / MODEL
+        for kind, weights in WEIGHTS.items()
+    }
+    known = {"recv", *WEIGHTS["gathered"], *WEIGHTS["reduced"]}
+    other = sum(each.nbytes for each in calls if each.op not in known) / MODEL
+    for kind, (least, most) in bounds.items():
+        if not least - SLACK - other <= moved[kind] <= most + SLACK:
+            wanted = f"{least:g}" if least == most else f"from {least:g} to {most:g}"
+            raise AssertionError(f"{moved[kind]:.2f}× the model is {kind}, and must be {wanted}")
+    room = sum(most - moved[kind] for kind, (_, most) in bounds.items())
+    assert other <= max(room, 0) + SLACK, f"{other:.2f}× the model is sent in other ways"
+
+
+@clause("comm.full", Level.CORE)
+def test_full(fsdp_world: World) -> None:
+    """A step must gather from P to 2 P, once for forward and once for backward, and must reduce
+    P."""
+    assert_moves(Run(fsdp_world).step(), gathered=(1, 2), reduced=(1, 1))
+
+
+@clause("comm.options", Level.OPTIONAL)
+@cases(
+    "options",
+    offload={"cpu_offload": True},
+    prefetch_off={"prefetch": Prefetch.OFF},
+    prefetch_backward={"prefetch": Prefetch.BACKWARD},
+    prefetch_forward={"prefetch": Prefetch.FORWARD},
+)
+def test_options(fsdp_world: World, options: Arguments) -> None:
+    """Offload and prefetching must not add to the bytes of a step."""
+    assert_moves(Run(fsdp_world, **options).step(), gathered=(1, 2), reduced=(1, 1))
+
+
+@clause("comm.grad_op", Level.OPTIONAL, needs=[Capability.SHARD_GRAD_OP])
+def test_grad_op(fsdp_world: World) -> None:
+    """Without resharding after forward, a step must gather P and reduce P."""
+    assert_moves(Run(fsdp_world, strategy=Strategy.GRAD_OP).step(), gathered=(1, 1), reduced=(1, 1))
+
+
+@clause("comm.no_shard", Level.OPTIONAL, needs=[Capability.NO_SHARD])
+def test_no_shard(fsdp_world: World) -> None:
+    """Without sharding a step must gather nothing, and must all-reduce the gradients once."""
+    assert_moves(Run(fsdp_world, strategy=Strategy.NONE).step(), gathered=(0, 0), reduced=(2, 2))
+
+
+@clause("comm.evaluation", Level.CORE)
+def test_evaluation(fsdp_world: World) -> None:
+    """A forward without gradients must gather at most P, and must reduce nothing."""
+    run = Run(fsdp_world)
+
+    with record_collectives() as wire, torch.no_grad():
+        run.model.forward(run.x)
+
+    assert_moves(wire, gathered=(0, 1), reduced=(0, 0))
+
+
+@clause("comm.frozen", Level.RECOMMENDED)
+def test_frozen(fsdp_world: World) -> None:
+    """Frozen units should not be reduced."""
+    wire = Run(fsdp_world, freeze=["1", "2", "3"]).step()
+
+    assert_moves(wire, gathered=(0, 2), reduced=(2 / DEPTH, 2 / DEPTH))
+
+
+@clause("comm.no_sync", Level.OPTIONAL, needs=[Capability.NO_SYNC])
+@cases("strategy", full=Strategy.FULL, grad_op=Strategy.GRAD_OP, no_shard=Strategy.NONE)
+def test_no_sync(fsdp_world: World, strategy: Strategy) -> None:
+    """Under `no_sync` nothing may be reduced, and the backward after it must reduce no more than
+    a backward by itself does."""
+    run = Run(fsdp_world, strategy=strategy)
+    reduced = []
+
+    for context in (nullcontext(), run.model.no_sync(), nullcontext()):
+        with context:
+            reduced.append(sum(c.nbytes for c in run.backward() if c.op in WEIGHTS["reduced"]))
+
+    alone, silent, last = reduced
+    assert alone >= MODEL, f"a backward must reduce the model's {MODEL} bytes, not {alone}"
+    assert silent == 0, f"{silent} bytes are reduced under no_sync"
+    assert last <= alone, f"{last} bytes are reduced after no_sync, and {alone} without it"
+
+
+@clause("comm.dtypes", Level.OPTIONAL, needs=[Capability.MIXED_PRECISION])
+@cases("reduce", same=None, fp32=torch.float32)
+def test_dtypes(fsdp_world: World, reduce: torch.dtype | None) -> None:
+    """Under mixed precision, parameters must travel in their low dtype and gradients in the
+    reduction's, so that the bytes shrink accordingly."""
+    wire = Run(fsdp_world, precision=Precision(torch.bfloat16, reduce)).step()
+
+    assert_moves(wire, gathered=(0.5, 1), reduced=(1, 1) if reduce else (0.5, 0.5))
+    expected = {"gathered": "bfloat16", "reduced": "float32" if reduce else "bfloat16"}
+    for kind, dtype in expected.items():
+        wrong = [c for c in wire if c.op in WEIGHTS[kind] and c.numel > WIDTH and c.dtype != dtype]
+        assert not wrong, f"what is {kind} must be {dtype}, unlike {wrong[0]}"
+
+
+def assert_same_order(world: World, wire: Sequence[Collective]) -> None:
+    __tracebackhide__ = True
+    mine = [f"{c.op} of {c.numel} {c.dtype}" for c in wire if c.op not in ("send", "recv")]
+    first = world.gather(mine)[0]
+    assert mine, "a step issued no collective"
+    assert mine == first, "this rank's collectives differ from rank 0's"
+
+
+@clause("comm.same_order", Level.CORE)
+def test_same_order(fsdp_world: World) -> None:
+    """All ranks must issue a step's collectives in the same order, also across process groups."""
+    assert_same_order(fsdp_world, Run(fsdp_world).step())
+
+
+@clause("comm.hybrid", Level.OPTIONAL, needs=[Capability.HYBRID])
+@world_size(4)
+def test_hybrid(fsdp_world: World) -> None:
+    """Under hybrid sharding all gathering must stay within a replica. Across replicas, a rank must
+    exchange only its own shard of the gradients, once, with the ranks that hold the same shard."""
+    rank = fsdp_world.rank
+    replica, column = (rank - rank % 2, rank - rank % 2 + 1), (rank % 2, rank % 2 + 2)
+
+    wire = Run(fsdp_world, replicas=2).step()
+
+    stray = [each for each in wire if each.ranks not in (replica, column)]
+    assert_moves(stray, gathered=(0, 0), reduced=(0, 0))
+    assert_moves([c for c in wire if c.ranks == replica], gathered=(1, 2), reduced=(1, 1))
+    assert_moves([c for c in wire if c.ranks == column], gathered=(0, 0), reduced=(1, 1))
+    assert_same_order(fsdp_world, wire)

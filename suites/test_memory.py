@@ -1,0 +1,272 @@
+"""memory: sharding must save what it promises."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from fsdp_conformance.harness import (
+    Capability,
+    ClassPolicy,
+    Level,
+    Meter,
+    Precision,
+    Prefetch,
+    Strategy,
+    World,
+    adam,
+    clause,
+    min_world_size,
+    world_size,
+)
+from fsdp_conformance.models.stack import Stack
+from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites._footprint import DEPTHS, WORKING, Footprint, Sizes, read_steps
+from fsdp_conformance.suites._gradients import LOCAL, SYNC
+
+pytestmark = min_world_size(2)
+
+BRAIN = torch.bfloat16
+LOW = Precision(BRAIN)
+
+
+@clause("memory.at_rest", Level.CORE)
+@cases("units", nested=None, root_only=())
+def test_at_rest(fsdp_world: World, units: tuple[str, ...] | None) -> None:
+    """At rest a rank must hold one share of the parameters, one of the gradients while there are
+    any, and one of each of the optimizer's moments, even if only the root is a unit."""
+    footprint = Footprint(fsdp_world, units=units, optimizer=adam)
+
+    footprint.assert_holds("after sharding", 1)
+    footprint.assert_holds("after the step", 4)
+    footprint.assert_holds("without gradients", 3)
+
+
+@clause("memory.peaks", Level.CORE)
+def test_peaks(fsdp_world: World) -> None:
+    """The peaks of forward, evaluation and backward must grow with depth by no more than the
+    shards, their gradients and the activations."""
+    footprint = Footprint(fsdp_world)
+
+    footprint.assert_sharded_training()
+    footprint.assert_holds("the peak of evaluation", 1)
+
+
+@clause("memory.peaks_with_prefetch", Level.OPTIONAL)
+@cases("prefetch", off=Prefetch.OFF, backward=Prefetch.BACKWARD, forward=Prefetch.FORWARD)
+def test_peaks_with_prefetch(fsdp_world: World, prefetch: Prefetch) -> None:
+    """Prefetching must gather a bounded number of units ahead, however deep the model is."""
+    Footprint(fsdp_world, prefetch=prefetch).assert_sharded_training()
+
+
+@clause("memory.frozen_layers", Level.CORE)
+@cases(
+    "pattern",
+    first=(lambda index, depth: index == 0, 0),
+    last=(lambda index, depth: index == depth - 1, 0),
+    alternate=(lambda index, depth: index % 2 == 0, 0.5),
+)
+def test_frozen_layers(
+    fsdp_world: World, pattern: tuple[Callable[[int, int], bool], float]
+) -> None:
+    """Whichever layers are trainable, frozen ones must be freed after their forward and their
+    backward, and must hold no gradients."""
+    trains, part = pattern
+
+    def freeze(model: Stack) -> nn.Module:
+        for index, layer in enumerate(model):
+            layer.requires_grad_(trains(index, len(model)))
+        return model
+
+    Footprint(fsdp_world, prepare=freeze).assert_sharded_training(trainable=part)
+
+
+@clause("memory.start_up", Level.OPTIONAL, needs=[Capability.LOW_MEMORY_START])
+def test_start_up(fsdp_world: World) -> None:
+    """While a CPU model is sharded, the device must hold no more than the shards and a few
+    units."""
+    Footprint(fsdp_world).assert_holds("the peak of sharding", 1)
+
+
+@clause("memory.start_up_from_meta", Level.OPTIONAL, needs=[Capability.META_INIT])
+def test_start_up_from_meta(fsdp_world: World) -> None:
+    """While a model from the meta device is sharded and initialised, the device must hold no more
+    than the shards and a few units."""
+    Footprint(fsdp_world, meta_init=True).assert_holds("the peak of sharding", 1)
+
+
+@clause("memory.releases_original", Level.CORE)
+def test_releases_original(fsdp_world: World) -> None:
+    """A model that was on the device before it was sharded must leave only its shards there."""
+    footprint = Footprint(fsdp_world, prepare=lambda model: model.to(fsdp_world.device))
+
+    footprint.assert_holds("after sharding", 1)
+
+
+@clause("memory.unmatched_policy", Level.OPTIONAL, needs=[Capability.CLASS_POLICY])
+def test_unmatched_policy(fsdp_world: World) -> None:
+    """Under a policy that matches no module the whole model may be gathered at once, but must still
+    be divided at rest."""
+    footprint = Footprint(fsdp_world, units=ClassPolicy((nn.Conv1d,)))
+
+    footprint.assert_holds("without gradients", 1)
+    footprint.assert_holds("after the step", 2)
+
+
+@clause("memory.grad_op", Level.OPTIONAL, needs=[Capability.SHARD_GRAD_OP])
+@cases("precision", fp32=None, bf16=LOW)
+def test_grad_op(fsdp_world: World, precision: Precision | None) -> None:
+    """Without resharding after forward, a rank must hold only one whole copy, in the dtype that it
+    computes in, and only until backward. Gradients must not be whole for all layers at once."""
+    dtype = BRAIN if precision else torch.float32
+    footprint = Footprint(fsdp_world, strategy=Strategy.GRAD_OP, precision=precision, dtype=dtype)
+
+    footprint.assert_holds("after forward", 1, wholes=dtype.itemsize / 4)
+    footprint.assert_holds("the peak of backward", 2, wholes=dtype.itemsize / 4)
+    footprint.assert_holds("after backward", 2)
+
+
+@clause("memory.no_shard", Level.OPTIONAL, needs=[Capability.NO_SHARD])
+def test_no_shard(fsdp_world: World) -> None:
+    """Without sharding a rank must hold no more than the parameters, their gradients, and one copy
+    of those to reduce."""
+    footprint = Footprint(fsdp_world, strategy=Strategy.NONE)
+
+    footprint.assert_holds("the peak of forward", 0, wholes=2)
+    footprint.assert_holds("the peak of backward", 0, wholes=3)
+
+
+@clause("memory.hybrid", Level.OPTIONAL, needs=[Capability.HYBRID])
+@world_size(4)
+def test_hybrid(fsdp_world: World) -> None:
+    """Under hybrid sharding a rank must hold what it would in a world of one replica."""
+    footprint = Footprint(fsdp_world, replicas=2)
+    footprint.share = 1 / 2
+
+    footprint.assert_sharded_training()
+
+
+@clause("memory.offload", Level.OPTIONAL, needs=[Capability.CPU_OFFLOAD])
+def test_offload(fsdp_world: World) -> None:
+    """Under CPU offload, what the device holds must grow with depth by the activations alone,
+    and during backward by the shards of the gradients."""
+    footprint = Footprint(fsdp_world, cpu_offload=True, optimizer=adam)
+
+    for when in ("after sharding", "the peak of forward", "after backward", "after the step"):
+        footprint.assert_holds(when, 0)
+    footprint.assert_holds("the peak of backward", 1)
+
+
+@clause("memory.offload_in_backward", Level.RECOMMENDED, needs=[Capability.CPU_OFFLOAD])
+def test_offload_in_backward(fsdp_world: World) -> None:
+    """Under CPU offload, a unit's gradient should leave the device once it is reduced, and not only
+    when backward is over."""
+    Footprint(fsdp_world, cpu_offload=True).assert_holds("the peak of backward", 0)
+
+
+@clause("memory.mixed_precision", Level.OPTIONAL, needs=[Capability.MIXED_PRECISION])
+def test_mixed_precision(fsdp_world: World) -> None:
+    """Mixed precision may add a low-precision copy of the shards, and must add nothing else."""
+    footprint = Footprint(fsdp_world, precision=LOW, dtype=BRAIN)
+
+    footprint.assert_holds("the peak of forward", 1.5)
+    footprint.assert_holds("the peak of backward", 2.5)
+    footprint.assert_holds("without gradients", 1.5)
+
+
+@clause("memory.low_precision_masters", Level.OPTIONAL, needs=[Capability.LOW_PRECISION_MASTERS])
+def test_low_precision_masters(fsdp_world: World) -> None:
+    """A model that is built in bf16 must take half the bytes, in its parameters, its gradients and
+    its optimizer's state."""
+    footprint = Footprint(fsdp_world, prepare=lambda m: m.to(BRAIN), dtype=BRAIN, optimizer=adam)
+
+    footprint.assert_holds("after sharding", 0.5)
+    footprint.assert_holds("after the step", 2)
+
+
+@clause("memory.accumulation", Level.CORE)
+def test_accumulation(fsdp_world: World) -> None:
+    """Gradients that accumulate without `no_sync` must stay sharded."""
+    footprint = Footprint(fsdp_world, first=SYNC)
+
+    footprint.assert_holds("between backward passes", 2)
+    footprint.assert_holds("the peak of backward", 2)
+
+
+@clause("memory.no_sync", Level.OPTIONAL, needs=[Capability.NO_SYNC])
+def test_no_sync(fsdp_world: World) -> None:
+    """Under `no_sync` a rank may hold whole gradients, but must still free the parameters. The
+    backward that reduces them must leave only shards."""
+    footprint = Footprint(fsdp_world, first=LOCAL)
+
+    footprint.assert_holds("between backward passes", 1, wholes=1)
+    footprint.assert_holds("after backward", 2)
+
+
+@clause("memory.checkpointing", Level.CORE)
+def test_checkpointing(fsdp_world: World) -> None:
+    """Under activation checkpointing each layer must keep only its input, and a recomputed layer
+    must be freed again."""
+    Footprint(fsdp_world, wide_batch=True, checkpointed=True).assert_sharded_training()
+
+
+@clause("memory.checkpointing_low_precision", Level.OPTIONAL, needs=[Capability.MIXED_PRECISION])
+def test_checkpointing_low_precision(fsdp_world: World) -> None:
+    """Under mixed precision, checkpointed inputs must be kept in the low precision, and
+    recomputation must see the dtypes that forward saw.
+
+    torch's checkpoint raises if a recomputed tensor has another dtype."""
+    footprint = Footprint(
+        fsdp_world, wide_batch=True, checkpointed=True, precision=LOW, dtype=BRAIN
+    )
+
+    footprint.assert_holds("after forward", 1.5)
+
+
+@clause("memory.steady", Level.CORE)
+def test_steady(fsdp_world: World) -> None:
+    """Once the optimizer has its state, no reading may grow from step to step: a rank must hold
+    the same at each point of every later step."""
+    world, sizes = fsdp_world, Sizes.on(fsdp_world)
+    x = torch.ones(1, sizes.width, device=world.device)
+    meter = Meter(world.device)
+    model = world.shard(world.recipe(lambda: Stack(4, sizes.width), Stack.units(4), optimizer=adam))
+
+    early = read_steps(meter, model, x, steps=3)
+    late = read_steps(meter, model, x, steps=6)
+
+    # Which cached block CUDA hands out, and so its rounding, can differ between steps.
+    rounding = 0 if world.device.type == "sim" else sizes.unit // 10
+    grown = {
+        when: late[when] - early[when] for when in early if late[when] > early[when] + rounding
+    }
+    assert not grown, f"over six steps, these readings grew by so many bytes: {grown}"
+
+
+@clause("memory.saving_grows", Level.OPTIONAL, needs=[Capability.SUBGROUP])
+@world_size(4)
+def test_saving_grows(fsdp_world: World) -> None:
+    """Against data parallelism, which holds four whole copies under Adam, the peak of training
+    must save all but a rank's share of them, less a few units. So the saving must grow with the
+    model and with the world."""
+    world, sizes = fsdp_world, Sizes.on(fsdp_world)
+    x = torch.ones(1, sizes.width, device=world.device)
+
+    def saving(depth: int, group: ProcessGroup) -> int:
+        meter = Meter(world.device)
+        build, units = lambda: Stack(depth, sizes.width), Stack.units(depth)
+        model = world.shard(world.recipe(build, units, optimizer=adam, group=group))
+        saved = 4 * depth * sizes.unit - read_steps(meter, model, x)["the peak of backward"]
+        least = (4 * depth * (1 - 1 / group.size()) - WORKING) * sizes.unit
+        assert saved >= least, (
+            f"{depth} layers on {group.size()} ranks save {saved}, not {least:.0f}"
+        )
+        return saved
+
+    pair = world.subgroup([[0, 1], [2, 3]])
+    savings = [saving(DEPTHS[0], pair), saving(DEPTHS[1], pair), saving(DEPTHS[1], world.group)]
+
+    assert savings[0] < savings[1] < savings[2], f"the savings must grow, but are {savings}"

@@ -1,0 +1,264 @@
+"""stream: results must not depend on the device's timing.
+
+A blocking copy or a read of a value waits for the device, and hides races. So these programs have
+their inputs on the device first, and look at nothing until they are over.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_conformance.harness import (
+    Capability,
+    Level,
+    ModelProbe,
+    Precision,
+    Prefetch,
+    RaceCheck,
+    Sharded,
+    Strategy,
+    World,
+    adam,
+    assert_same_tensors,
+    clause,
+    expose_races,
+    min_world_size,
+    pairwise,
+    precondition,
+    world_size,
+)
+from fsdp_conformance.models.stack import Stack
+from fsdp_conformance.suites._cases import OFFLOADS, STRATEGIES, Arguments, cases, total
+from fsdp_conformance.suites._gradients import PRECISIONS
+from fsdp_conformance.suites._training import frozen
+
+pytestmark = min_world_size(2)
+
+DEPTH, WIDTH = 4, 13
+each_place = cases("offload", **OFFLOADS)
+each_precision = cases("precision", fp32=None, bf16=PRECISIONS["bf16"])
+
+
+def stack(checkpointed: bool) -> nn.Module:
+    # The root computes something after the last unit, so that the two do not share an output.
+    return Stack(DEPTH, WIDTH, checkpointed=checkpointed).append(nn.Tanh())
+
+
+class Loop:
+    """A sharded stack, its inputs, and the tensors that a program has kept."""
+
+    def __init__(
+        self, world: World, freeze: bool = False, checkpointed: bool = False, **more: Any
+    ) -> None:
+        build = frozen(lambda: stack(checkpointed), ["2"] * freeze)
+        plain = world.seeded(build)()
+        self.probe = ModelProbe(plain)
+        recipe = world.recipe(lambda: plain, Stack.units(DEPTH), optimizer=adam, **more)
+        precision = recipe.options.precision
+        inputs = torch.randn(12, 3, WIDTH, generator=world.generator())
+        self._inputs = iter(inputs.to(world.device, precision.param if precision else None))
+        self.model: Sharded = world.shard(recipe)
+        self.kept: list[Tensor] = []
+
+    def forward(self) -> Tensor:
+        output: Tensor = self.model.forward(next(self._inputs))
+        self.kept.append(output.detach().clone())
+        return output
+
+    def backward(self) -> None:
+        self.model.backward(total(self.forward()))
+
+    def step(self) -> None:
+        self.backward()
+        self.model.step()
+        self.model.zero_grad()
+
+    def results(self) -> dict[str, Tensor]:
+        kept = {f"tensor {index}": each.cpu() for index, each in enumerate(self.kept)}
+        return self.model.full_state() | kept
+
+
+def assert_race_free(world: World, program: Callable[[Loop], None], **more: Any) -> None:
+    """Collective: `program`, between two plain steps, has no race, and the same results however
+    the device's timing is disturbed."""
+    __tracebackhide__ = True
+
+    def run() -> Loop:
+        loop = Loop(world, **more)
+        loop.step()
+        program(loop)
+        loop.step()
+        return loop
+
+    with expose_races(world.device, world.seed + world.rank) as check:
+        disturbed = run()
+    if check is None:
+        assert_same_tensors(disturbed.results(), run().results(), "delays changed the results")
+    else:
+        precondition(bool(check.operations), "the checker saw the device's work")
+
+
+@clause("stream.training", Level.CORE)
+@cases("model", plain={}, frozen={"freeze": True}, checkpointed={"checkpointed": True})
+def test_training(fsdp_world: World, model: Arguments) -> None:
+    """Sharding and training must be free of races, also with a frozen unit and with activation
+    checkpointing."""
+    assert_race_free(fsdp_world, Loop.step, **model)
+
+
+@clause("stream.options", Level.OPTIONAL)
+@pairwise(
+    strategy=STRATEGIES,
+    precision=PRECISIONS,
+    prefetch={f"prefetch-{each}": each for each in Prefetch},
+)
+def test_options(
+    fsdp_world: World, strategy: Strategy, precision: Precision | None, prefetch: Prefetch
+) -> None:
+    """Training must be free of races under every strategy, precision and kind of prefetching."""
+    assert_race_free(
+        fsdp_world, Loop.step, strategy=strategy, precision=precision, prefetch=prefetch
+    )
+
+
+@clause("stream.offload", Level.OPTIONAL, needs=[Capability.CPU_OFFLOAD])
+@each_precision
+def test_offload(fsdp_world: World, precision: Precision | None) -> None:
+    """Under CPU offload the optimizer must wait for the gradients to arrive, and must not change
+    shards that are still being copied to the device."""
+    assert_race_free(fsdp_world, Loop.step, cpu_offload=True, precision=precision)
+
+
+@clause("stream.evaluation", Level.CORE)
+def test_evaluation(fsdp_world: World) -> None:
+    """Forward passes without gradients, between steps, must be free of races."""
+
+    def evaluate(loop: Loop) -> None:
+        with torch.no_grad():
+            loop.forward()
+            loop.forward()
+
+    assert_race_free(fsdp_world, evaluate)
+
+
+@clause("stream.accumulation", Level.CORE)
+def test_accumulation(fsdp_world: World) -> None:
+    """Accumulating gradients must be free of races."""
+    assert_race_free(fsdp_world, Loop.backward)
+
+
+@clause("stream.no_sync", Level.OPTIONAL, needs=[Capability.NO_SYNC])
+@each_precision
+def test_no_sync(fsdp_world: World, precision: Precision | None) -> None:
+    """Accumulating gradients under `no_sync` must be free of races."""
+
+    def accumulate(loop: Loop) -> None:
+        for _ in range(2):
+            with loop.model.no_sync():
+                loop.backward()
+
+    assert_race_free(fsdp_world, accumulate, precision=precision)
+
+
+@clause("stream.clip", Level.OPTIONAL, needs=[Capability.CLIP])
+def test_clip(fsdp_world: World) -> None:
+    """Clipping must wait for the reduction of every gradient."""
+
+    def clip(loop: Loop) -> None:
+        loop.backward()
+        loop.kept.append(loop.model.clip_grad_norm(0.1, 2.0))
+        loop.model.step()
+        loop.model.zero_grad()
+
+    assert_race_free(fsdp_world, clip)
+
+
+@clause("stream.summon", Level.OPTIONAL, needs=[Capability.SUMMON])
+@each_place
+@cases("arguments", read={}, writeback={"writeback": True}, tocpu={"offload_to_cpu": True})
+def test_summon(fsdp_world: World, arguments: Arguments, offload: bool) -> None:
+    """A summon must wait for the step before it, and the next forward for what it wrote back."""
+
+    def summon(loop: Loop) -> None:
+        with fsdp_world.summon(loop.model, **arguments):
+            for weight in loop.probe.parameters().values():
+                loop.kept.append(weight.detach().clone())
+                if arguments.get("writeback"):
+                    weight.detach().mul_(0.5)
+
+    assert_race_free(fsdp_world, summon, cpu_offload=offload)
+
+
+@clause(
+    "stream.state_dict", Level.OPTIONAL, needs=[Capability.STATE_DICT, Capability.LOAD_STATE_DICT]
+)
+@each_precision
+def test_state_dict(fsdp_world: World, precision: Precision | None) -> None:
+    """Taking the full state dict between steps, and loading it later, must be free of races."""
+
+    def roll_back(loop: Loop) -> None:
+        state = {name: value.clone() for name, value in loop.model.state_dict().items()}
+        loop.step()
+        loop.model.load_state_dict(state)
+
+    assert_race_free(fsdp_world, roll_back, precision=precision)
+
+
+@clause("stream.checkpoint", Level.OPTIONAL, needs=[Capability.SHARDED_CHECKPOINT])
+def test_checkpoint(fsdp_world: World, tmp_path: Path) -> None:
+    """Saving a sharded checkpoint between steps, and loading it later, must be free of races."""
+    folders = iter([tmp_path / "first", tmp_path / "second"])
+
+    def roll_back(loop: Loop) -> None:
+        loop.model.save_shards(folder := next(folders), optimizer=True)
+        loop.step()
+        loop.model.load_shards(folder, optimizer=True)
+
+    assert_race_free(fsdp_world, roll_back)
+
+
+@clause("stream.hybrid", Level.OPTIONAL, needs=[Capability.HYBRID])
+@world_size(4)
+@each_precision
+def test_hybrid(fsdp_world: World, precision: Precision | None) -> None:
+    """Under hybrid sharding, training and accumulation must be free of races."""
+    assert_race_free(fsdp_world, Loop.backward, replicas=2, precision=precision)
+
+
+def count_overlaps(check: RaceCheck) -> int:
+    """The gathers that can run beside a matrix product that is issued after them."""
+    products = [each for each in check.operations if each.name in ("aten::mm", "aten::addmm")]
+    precondition(bool(products), "the checker saw the layers' matrix products")
+    return sum(
+        any(each.index > gather.index and check.concurrent(gather, each) for each in products)
+        for gather in check.operations
+        if "gather" in gather.name
+    )
+
+
+@clause("stream.prefetch_overlaps", Level.RECOMMENDED)
+@cases("prefetch", backward=Prefetch.BACKWARD, forward=Prefetch.FORWARD)
+def test_prefetch_overlaps(fsdp_world: World, prefetch: Prefetch) -> None:
+    """Where prefetching is asked for, the gather of each inner unit but the first should be issued
+    before the unit ahead of it computes, and neither should wait for the other.
+
+    Only `sim` shows the ordering, so on GPUs this is not run."""
+    world = fsdp_world
+    world.require_simulator("seeing the order of streams")
+    loop = Loop(world, prefetch=prefetch)
+    loop.step()
+
+    with expose_races(world.device, world.seed) as check:
+        loss = total(loop.forward())
+    if prefetch == Prefetch.BACKWARD:
+        with expose_races(world.device, world.seed) as check:
+            loop.model.backward(loss)
+
+    assert check
+    overlaps = count_overlaps(check)
+    assert overlaps >= DEPTH - 2, f"{overlaps} gathers can overlap compute, and {DEPTH - 2} should"

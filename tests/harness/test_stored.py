@@ -1,0 +1,24 @@
+"""What users have stored keeps loading. Add a file for each new format, and change none."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from fsdp_conformance.harness.report.deviations import load_deviations
+from fsdp_conformance.harness.report.model import Report
+
+STORED = Path(__file__).with_name("stored")
+
+
+def test_a_report_of_schema_1_loads_whole():
+    path = STORED / "report-1.json"
+    assert asdict(Report.read(path)) == json.loads(path.read_text())
+
+
+def test_deviations_of_format_1_keep_their_meaning():
+    first, second = load_deviations(STORED / "deviations-1.toml")
+    assert first.holds_for(["mylib"], "1.3", "sim")
+    assert first.covers("summon.values[w2]", "summon.values", 2)
+    assert not first.covers("summon.values[w1]", "summon.values", 1)
+    assert first.explains("hung", "it should not have been set")
+    assert second.covers("clip.options[l2-offload-w3]", "clip.options", 3)

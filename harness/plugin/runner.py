@@ -144,7 +144,8 @@ class Runner:
             return Outcome(Status.UNEXPECTED_PASS, summary, "Remove that entry, or narrow it.")
         if entries and outcome.status in FAULTS:
             for entry in entries:
-                if entry.explains(outcome.status, outcome.summary):
+                errors = (outcome.summary, *outcome.others)
+                if any(entry.explains(outcome.status, error) for error in errors):
                     reason = entry.reason + (f" ({entry.link})" if entry.link else "")
                     return Outcome(Status.KNOWN_DEVIATION, reason, outcome.summary, outcome.ranks)
             outcome.details += f"\n\n{entries[0].place} expects this case to fail in another way."

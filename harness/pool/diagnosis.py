@@ -32,6 +32,8 @@ class Outcome:
     """The ranks at fault."""
     refused: bool = False
     expected: bool = False
+    others: list[str] = field(default_factory=list)
+    """What the other ranks raised. Which of them is first can be a matter of timing."""
 
 
 def is_echo(ending: Ended) -> bool:
@@ -106,6 +108,7 @@ def _failure(errors: Mapping[int, Ended], ledger: Ledger, finished: list[int]) -
         ),
         sorted(errors),
         expected=all(each.expected for each in errors.values()),
+        others=[each.summary for rank, each in errors.items() if rank not in alike],
     )
 
 

@@ -136,6 +136,21 @@ def test_a_draft_turns_a_red_run_green_but_not_conformant(tmp_path, capsys):
     assert "its reasons would be lost" in capsys.readouterr().err
 
 
+def test_which_rank_fails_first_does_not_matter(tmp_path):
+    source = """
+    import time
+
+    def test(fsdp_world):
+        time.sleep(0.2 * fsdp_world.rank)
+        raise ValueError(["early", "late"][fsdp_world.rank])
+    """
+    write(tmp_path, test_mine=source)
+    entry = '[[deviation]]\ncase = "*::test[*]"\nreason = "why"\nmessage = "late"'
+    (tmp_path / "known.toml").write_text(entry)
+    run = run_pytest(tmp_path, *OPTIONS, "--fsdp-expect=known.toml")
+    assert run.statuses == {"test[w2]": "known-deviation"}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

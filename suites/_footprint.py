@@ -129,7 +129,7 @@ class Footprint:
     def assert_sharded_training(self, trainable: float = 1) -> None:
         """The bounds of full sharding under SGD, where this part of the layers is trainable."""
         __tracebackhide__ = True
-        for when in ("the peak of forward", "after forward", "without gradients"):
-            self.assert_holds(when, 1)
         for when in ("the peak of backward", "after backward"):
             self.assert_holds(when, 1 + trainable)
+        for when in ("without gradients", "the peak of forward", "after forward"):
+            self.assert_holds(when, 1)

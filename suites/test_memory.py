@@ -112,8 +112,8 @@ def test_unmatched_policy(fsdp_world: World) -> None:
     be divided at rest."""
     footprint = Footprint(fsdp_world, units=ClassPolicy((nn.Conv1d,)))
 
-    footprint.assert_holds("without gradients", 1)
     footprint.assert_holds("after the step", 2)
+    footprint.assert_holds("without gradients", 1)
 
 
 @clause("memory.grad_op", Level.OPTIONAL, needs=[Capability.SHARD_GRAD_OP])
@@ -172,9 +172,9 @@ def test_mixed_precision(fsdp_world: World) -> None:
     """Mixed precision may add a low-precision copy of the shards, and must add nothing else."""
     footprint = Footprint(fsdp_world, precision=LOW, dtype=BRAIN)
 
-    footprint.assert_holds("the peak of forward", 1.5)
     footprint.assert_holds("the peak of backward", 2.5)
     footprint.assert_holds("without gradients", 1.5)
+    footprint.assert_holds("the peak of forward", 1.5)
 
 
 @clause("memory.low_precision_masters", Level.OPTIONAL, needs=[Capability.LOW_PRECISION_MASTERS])

@@ -28,10 +28,10 @@ def a_quarter_is_kept(patch):
             handle.kept = piece.to(handle.device, copy=True)
 
 
-@caught_by("memory.peaks", "", "the peak of forward: " + ADDS)
-@caught_by("memory.peaks_with_prefetch", "forward", "the peak of forward: " + ADDS)
-@caught_by("memory.hybrid", "", "the peak of forward: " + ADDS)
-@caught_by("memory.mixed_precision", "", "the peak of forward: " + ADDS)
+@caught_by("memory.peaks", "", "the peak of .*: " + ADDS)
+@caught_by("memory.peaks_with_prefetch", "forward", "the peak of .*: " + ADDS)
+@caught_by("memory.hybrid", "", "the peak of .*: " + ADDS)
+@caught_by("memory.mixed_precision", "", "the peak of .*: " + ADDS)
 def units_are_not_freed_after_forward(patch):
     """Full sharding behaves as if it did not reshard, and keeps a second copy of the shard."""
     patch.skip(_runtime_utils, "_post_forward_reshard")

@@ -76,10 +76,12 @@ def _pattern(got: Tensor, want: Tensor, wrong: Tensor, tolerance: float) -> str:
         return ", some not finite"
     if not got.any():
         return ", all are zero"
-    if int(want.count_nonzero()) > 1:
+    if want.any():
         ratio = float(got @ want / (want @ want))
         slack = max(tolerance, 1e-6 * float(want.abs().max())) * max(1.0, abs(ratio))
-        for factor in (round(ratio), round(ratio, 2), ratio):  # The plainest that fits.
+        # The plainest that fits. Some ratio fits any single value, so there only a round one tells.
+        factors = [round(ratio), round(ratio, 2), ratio][: 3 if want.count_nonzero() > 1 else 1]
+        for factor in factors:
             if abs(factor - 1) > 1e-3 and float((got - factor * want).abs().max()) <= slack:
                 return f", exactly {factor:.4g}× the reference"
     places = wrong.nonzero().flatten()

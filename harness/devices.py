@@ -74,11 +74,21 @@ def in_bad_fork(target: Target) -> bool:
     return bool(getattr(getattr(torch, target.device, None), "_is_in_bad_fork", bool)())
 
 
+def _install_simulator(target: Target, ranks: int) -> None:
+    simulator.install(Path(target.library), len(target.devices) or max(ranks, SIM_DEVICES))
+
+
+def point_cuda_at_sim(target: Target, most_ranks: int) -> None:
+    """The simulator starts no thread and holds no driver, so the process can still fork."""
+    _install_simulator(target, most_ranks)
+    simulator.stand_in_for_cuda()
+
+
 def join(target: Target, index: int, rank: int, size: int, store: str) -> torch.device:
     """Bind this process to its device, and join the default process group."""
     backend, device = target.backend, torch.device("cpu")
-    if target.device == SIM:
-        simulator.install(Path(target.library), len(target.devices) or max(size, SIM_DEVICES))
+    if target.device == SIM and vendor_backend() != SIM:
+        _install_simulator(target, size)
     if target.device != "cpu":
         device = torch.device(target.device, index)
         torch.accelerator.set_device_index(index)

@@ -22,6 +22,7 @@ class Start:
     device: str
     backend: str | None
     sim_devices: int | None
+    most_ranks: int
     seed: int
     debug_rank: int | None
     args: list[str]
@@ -73,6 +74,7 @@ class Implementation:
     capabilities: list[str]
     shims: list[str]
     deviations: str | None
+    cuda_on_sim: bool
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,18 @@ class Hello:
     target: Target
     implementation: Implementation
     torch: str
+
+
+@dataclass(frozen=True)
+class Restart:
+    """What a template leaves for itself when it starts again."""
+
+    start: Start
+    target: Target
+    cuda_on_sim: bool
+    files: list[str] = field(default_factory=list)
+    cold: str = ""
+    """Why each rank must import the adapter and these files itself, if so."""
 
 
 @dataclass(frozen=True)
@@ -165,7 +179,9 @@ Message = (
     Start | Collect | Fork | Signal | Progress | Hello | Rejected | Forked | Exited
     | Run | Settle | Terminal | Ready | Ended | Done | WantsTerminal
 )  # fmt: skip
-_TYPES = {cls.__name__: cls for cls in (*Message.__args__, Implementation, Target, Machine)}
+_TYPES = {
+    cls.__name__: cls for cls in (*Message.__args__, Implementation, Restart, Target, Machine)
+}
 
 
 def encode(value: object) -> str:

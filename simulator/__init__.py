@@ -3,9 +3,19 @@
 Importing this package registers nothing. Call `build` once, then `install` in each rank process.
 """
 
+from ._as_cuda import stand_in_for_cuda
 from ._build import BuildError, build
 from ._collectives import BACKEND
 from ._install import install
 from ._races import Operation, RaceCheck, check_races
 
-__all__ = ["BACKEND", "BuildError", "Operation", "RaceCheck", "build", "check_races", "install"]
+__all__ = [
+    "BACKEND",
+    "BuildError",
+    "Operation",
+    "RaceCheck",
+    "build",
+    "check_races",
+    "install",
+    "stand_in_for_cuda",
+]

@@ -1,7 +1,8 @@
-"""Each known deviation of torch shows without the harness.
+"""Each known deviation shows without the harness.
 
 A script's docstring says what rank 0 prints, in lines such as `Shows on 2 ranks: text` or
 `Shows on 2 ranks with torch <2.16: text`. Outside those versions the text must not show.
+Those of other libraries lie in folders, and run where FSDP_LIBRARY names the folder.
 """
 
 import ast
@@ -19,7 +20,8 @@ import torch
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-SCRIPTS = sorted(Path(__file__).with_name("reproductions").glob("*.py"))
+FOLDER = Path(__file__).with_name("reproductions") / os.environ.get("FSDP_LIBRARY", "")
+SCRIPTS = sorted(FOLDER.glob("[!_]*.py"))
 SHOWS = re.compile(r"^Shows on (\d+) ranks?(?: with torch ([^:]+))?: (.+)$", re.MULTILINE)
 
 # The ranks are forks of a server that has imported torch and nothing of this project's.
@@ -38,6 +40,7 @@ def run_rank(script, rank, size, directory):
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     sys.argv = [str(script), str(rank), str(size), f"{directory}/store"]
+    sys.path.insert(0, str(script.parent))
     runpy.run_path(str(script), run_name="__main__")
 
 
@@ -63,7 +66,7 @@ def printed(script, size):
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
-def test_torch_alone_shows_the_deviation(script):
+def test_the_library_alone_shows_the_deviation(script):
     assert claims(script)
     assert "fsdp_conformance.harness" not in script.read_text()
     for size, versions, text in claims(script):

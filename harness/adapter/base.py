@@ -170,6 +170,9 @@ class Adapter(ABC):
     """How the library words its refusals and warnings."""
     deviations: Path | str | None = None
     """A file of known deviations that comes with the adapter."""
+    cuda_on_sim: bool = False
+    """For a library that names CUDA: on `sim`, point those calls at the simulator, before the
+    adapter's module is imported. On any other device this does nothing."""
 
     def shims(self, device_type: str) -> Sequence[str]:
         """Each shim or non-default setting used on this type of device, for the report."""

@@ -5,12 +5,15 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import inspect
+import shlex
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, metadata, requires
 from pathlib import Path
 from types import ModuleType
+
+from packaging.requirements import Requirement
 
 from fsdp_conformance.harness.adapter.base import (
     ADAPTER_METHODS,
@@ -21,6 +24,8 @@ from fsdp_conformance.harness.adapter.base import (
 from fsdp_conformance.harness.adapter.capabilities import Capability
 
 ENTRY_POINTS = "fsdp_conformance.adapters"
+_DISTRIBUTION = "fsdp-conformance"
+_BUILT_IN = "fsdp_conformance.adapters."
 
 
 class AdapterError(Exception):
@@ -56,7 +61,26 @@ def _import(source: str, spec: str) -> ModuleType:
     try:
         return import_source(source)
     except (Exception, SystemExit) as error:
-        raise AdapterError(f"the adapter {spec} failed to import: {_describe(error)}") from error
+        problem = f"the adapter {spec} failed to import: {_describe(error)}"
+        extra = source.removeprefix(_BUILT_IN)
+        if isinstance(error, ModuleNotFoundError) and extra != source and extra in _extras():
+            problem += f". Install its library with: {_install_command(extra)}"
+        raise AdapterError(problem) from error
+
+
+def _extras() -> list[str]:
+    return metadata(_DISTRIBUTION).get_all("Provides-Extra") or []
+
+
+def _install_command(extra: str) -> str:
+    """It names the libraries, since this distribution may have come from a clone."""
+    wanted = [Requirement(each) for each in requires(_DISTRIBUTION) or ()]
+    pins = [
+        f"{each.name}{each.specifier}"
+        for each in wanted
+        if each.marker and each.marker.evaluate({"extra": extra})
+    ]
+    return shlex.join([sys.executable, "-m", "pip", "install", *pins])
 
 
 def import_source(source: str) -> ModuleType:

@@ -155,7 +155,15 @@ class Recorder:
         said = self._stage.hello.implementation
         undeclared = [each.value for each in Capability if each not in said.capabilities]
         impl = str(self._settings.impl)
-        return Library(said.name, said.version, impl, said.capabilities, undeclared, said.shims)
+        return Library(
+            said.name,
+            said.version,
+            impl,
+            said.capabilities,
+            undeclared,
+            said.shims,
+            said.cuda_on_sim,
+        )
 
     def _environment(self) -> Environment:
         hello = self._stage.hello

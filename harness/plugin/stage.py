@@ -31,6 +31,7 @@ class Stage:
             device=settings.device,
             backend=settings.backend,
             sim_devices=settings.sim_devices,
+            most_ranks=max(settings.world_sizes),
             seed=settings.seed,
             debug_rank=settings.debug_rank,
             args=[str(arg) for arg in invocation.args],

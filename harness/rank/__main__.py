@@ -2,6 +2,7 @@
 
 It also imports the adapter and the test files, so that a fresh rank costs only a fork. If one of
 them spoils it for forking, it starts again *cold*, and each rank imports them after the fork.
+It also starts again for `cuda_on_sim`, which must be in place before the library is imported.
 """
 
 from __future__ import annotations
@@ -14,40 +15,71 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fsdp_conformance.harness import messages
-from fsdp_conformance.harness.messages import Channel, Collect, Hello, Ready, Start
-from fsdp_conformance.harness.processes import DUMP_STACKS, die_with_parent
+from fsdp_conformance.harness.messages import Channel, Collect, Hello, Ready, Restart, Start
+from fsdp_conformance.harness.processes import DUMP_STACKS, die_with_parent, read_all
+from fsdp_conformance.harness.target import SIM, Target
+
+if TYPE_CHECKING:
+    from fsdp_conformance.harness.adapter.base import Adapter
 
 
-def main(descriptor: str, parent: str, cold_state: str | None = None) -> NoReturn:
+def main(descriptor: str, parent: str, state: str | None = None) -> NoReturn:
     die_with_parent(int(parent), signal.SIGTERM)
     faulthandler.enable()
     faulthandler.register(DUMP_STACKS)
     gc.disable()  # Nearly all that the imports create stays, so collecting it only takes time.
     channel = Channel(socket.socket(fileno=int(descriptor)))
+    directory, environment = os.getcwd(), dict(os.environ)
+
+    def restart(note: Restart) -> NoReturn:
+        memory = os.memfd_create("restart", 0)
+        os.write(memory, messages.encode(note).encode())
+        os.chdir(directory)
+        channel.socket.set_inheritable(True)
+        command = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+        os.execve(sys.executable, [*command, descriptor, parent, str(memory)], environment)
+
     try:
-        if cold_state:
-            _serve_cold(channel, *messages.decode(Path(cold_state).read_text()))
-        _serve_warm(channel, [descriptor, parent])
+        note = messages.decode(read_all(int(state))) if state else None
+        start = note.start if note else channel.receive()
+        assert isinstance(start, Start)
+        sys.path[:] = start.sys_path
+        if state:
+            os.close(int(state))
+        if note and note.cuda_on_sim:
+            _point_cuda_at_sim(note)
+        if note and note.cold:
+            _serve_cold(channel, note)
+        _serve_warm(channel, start, note.target if note else None, restart)
     except (EOFError, ConnectionError):
         os._exit(0)
 
 
-def _serve_warm(channel: Channel, argv: list[str]) -> NoReturn:
-    start = channel.receive()
-    assert isinstance(start, Start)
-    sys.path[:] = start.sys_path
-    directory, environment = os.getcwd(), dict(os.environ)
+def _point_cuda_at_sim(note: Restart) -> None:
+    import torch._dynamo  # noqa: F401 - It keeps tables of torch's own functions.
 
+    from fsdp_conformance.harness import devices
+
+    devices.point_cuda_at_sim(note.target, note.start.most_ranks)
+
+
+def _serve_warm(
+    channel: Channel,
+    start: Start,
+    redirected: Target | None,
+    restart: Callable[[Restart], NoReturn],
+) -> NoReturn:
     from fsdp_conformance.harness import devices
     from fsdp_conformance.harness.rank import forking, worker
 
     threads = _thread_count()
-    hello, adapter = _load(channel, start)
-    channel.send(hello)
+    target, adapter = _load(channel, start, redirected)
+    if adapter.cuda_on_sim and target.device == SIM and not redirected:
+        restart(Restart(start, target, cuda_on_sim=True))
+    channel.send(_hello(target, adapter, cuda_on_sim=bool(redirected)))
     # Every optimizer imports this on first use, which would cost each fresh rank a second.
     import torch._dynamo  # noqa: F401
 
@@ -55,41 +87,29 @@ def _serve_warm(channel: Channel, argv: list[str]) -> NoReturn:
     assert isinstance(collect, Collect)
 
     def fork_if_safe() -> forking.Birth:
-        if devices.driver_is_open() or _in_child(lambda: devices.in_bad_fork(hello.target)):
+        if devices.driver_is_open() or _in_child(lambda: devices.in_bad_fork(target)):
             spoiled = "an import started the device's driver"
         elif _thread_count() > threads:
             spoiled = "an import started a thread"
         else:
             channel.send(Ready())
             return forking.serve(channel, start.scratch)
-        state = Path(start.scratch, "cold.json")
-        state.write_text(messages.encode([start, hello, collect, spoiled]))
-        os.chdir(directory)
-        os.environ.clear()
-        os.environ.update(environment)
-        channel.socket.set_inheritable(True)
-        os.execv(sys.executable, [*sys.orig_argv[: -len(argv)], *argv, str(state)])
+        restart(Restart(start, target, bool(redirected), collect.files, spoiled))
 
-    worker.run(start, hello.target, collect.files, adapter, fork_if_safe)
+    worker.run(start, target, collect.files, adapter, fork_if_safe)
 
 
-def _serve_cold(
-    channel: Channel, start: Start, hello: Hello, collect: Collect, why: str
-) -> NoReturn:
-    sys.path[:] = start.sys_path
-
+def _serve_cold(channel: Channel, note: Restart) -> NoReturn:
     from fsdp_conformance.harness.adapter.loading import load_adapter
     from fsdp_conformance.harness.rank import forking, worker
 
-    channel.send(Ready(why))
-    birth = forking.serve(channel, start.scratch)
-    adapter = load_adapter(start.impl)
-    worker.run(start, hello.target, collect.files, adapter, lambda: birth)
+    channel.send(Ready(note.cold))
+    birth = forking.serve(channel, note.start.scratch)
+    adapter = load_adapter(note.start.impl)
+    worker.run(note.start, note.target, note.files, adapter, lambda: birth)
 
 
-def _load(channel: Channel, start: Start) -> tuple[Hello, Any]:
-    import torch
-
+def _load(channel: Channel, start: Start, chosen: Target | None) -> tuple[Target, Adapter]:
     from fsdp_conformance.harness import devices, target
     from fsdp_conformance.harness.adapter.loading import AdapterError, load_adapter
 
@@ -99,6 +119,8 @@ def _load(channel: Channel, start: Start) -> tuple[Hello, Any]:
         return path
 
     try:
+        if chosen:
+            return chosen, load_adapter(start.impl)
         machine = _in_child(devices.survey)
         adapter = load_adapter(start.impl)
         if devices.vendor_backend() != machine.vendor_backend:
@@ -107,6 +129,12 @@ def _load(channel: Channel, start: Start) -> tuple[Hello, Any]:
     except (AdapterError, target.TargetError, ChildProcessError) as error:
         channel.send(messages.Rejected(str(error)))
         os._exit(0)
+    return chosen, adapter
+
+
+def _hello(target: Target, adapter: Adapter, cuda_on_sim: bool) -> Hello:
+    import torch
+
     # A subclass of the torch adapter is not torch, so a name is not inherited.
     own, by_class, *inherited = (vars(each).get("name") for each in (adapter, *type(adapter).mro()))
     name = str(own or by_class or type(adapter).__name__)
@@ -115,10 +143,11 @@ def _load(channel: Channel, start: Start) -> tuple[Hello, Any]:
         lineage=[name, *(str(each) for each in inherited if each)],
         version=str(adapter.version),
         capabilities=sorted(adapter.capabilities),
-        shims=list(adapter.shims(chosen.device)),
+        shims=list(adapter.shims(target.device)),
         deviations=str(adapter.deviations) if adapter.deviations else None,
+        cuda_on_sim=cuda_on_sim,
     )
-    return Hello(chosen, implementation, str(torch.__version__)), adapter
+    return Hello(target, implementation, str(torch.__version__))
 
 
 def _in_child(ask: Callable[[], Any]) -> Any:

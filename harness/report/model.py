@@ -57,6 +57,8 @@ class Library:
     capabilities: list[str]
     undeclared: list[str]
     shims: list[str]
+    cuda_on_sim: bool = False
+    """The library's calls to CUDA were pointed at the simulator."""
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,9 @@ def remarks(report: Report) -> list[str]:
         *_listed("running on cpu", [environment.device_reason] if fell_back else []),
         *_listed("capabilities not declared", library.undeclared, ", "),
         *_listed("shims and settings", library.shims),
+        *_listed(
+            "cuda_on_sim", ["calls that name CUDA went to the simulator"] * library.cuda_on_sim
+        ),
         *_listed("refused", (f"{case.clause}: {case.message}" for case in cases if case.refused)),
         *_listed("not run", (case.message for case in cases if case.status == Status.NOT_RUN)),
         *_listed("known deviations that match no case", report.unmatched_deviations),

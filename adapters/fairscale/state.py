@@ -1,0 +1,72 @@
+"""State dicts and checkpoints."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fsdp_conformance.adapters.fairscale.tree import Tree
+from fsdp_conformance.harness import Refused
+
+
+class State(Tree):
+    def full_state(self) -> dict[str, Tensor]:
+        state = self.state_dict()
+        return {name: value.detach().to("cpu", copy=True) for name, value in state.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = self.module.state_dict()
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.module.load_state_dict(state)
+
+    def optimizer_state(self) -> dict[str, Any]:
+        if len(self.optimizer.param_groups) > 1:
+            raise Refused("fairscale gathers the state of an optimizer with one group only")
+        message = [self.module.gather_full_optim_state_dict(self.optimizer)]
+        dist.broadcast_object_list(message, group=self.recipe.group, group_src=0)
+        # fairscale numbers the original parameters unit by unit.
+        names = [name for path in self.units for _, each in self.contents(path) for name in each]
+        return _rekeyed(message[0], dict(enumerate(names)))
+
+    def load_optimizer_state(self, state: Mapping[str, Any]) -> None:
+        # Back to the very dict that fairscale gave, whatever this model's units are.
+        numbers = {name: number for number, name in enumerate(state["param_id_map"])}
+        whole = _rekeyed(copy.deepcopy(state), numbers)
+        self.optimizer.load_state_dict(self.module.get_shard_from_optim_state_dict(whole))
+
+    def save_shards(self, directory: Path, optimizer: bool) -> None:
+        shards = {"model": self.module.local_state_dict()}
+        if optimizer:
+            shards["optimizer"] = self.optimizer.state_dict()
+        directory.mkdir(parents=True, exist_ok=True)
+        torch.save(shards, self._own_file(directory))
+
+    def load_shards(self, directory: Path, optimizer: bool) -> None:
+        shards = torch.load(self._own_file(directory), map_location="cpu", weights_only=True)
+        self.module.load_local_state_dict(shards["model"])
+        if optimizer:
+            self.optimizer.load_state_dict(shards["optimizer"])
+
+    def _own_file(self, directory: Path) -> Path:
+        return directory / f"shard{self.recipe.group.rank()}.pt"
+
+
+def _rekeyed(state: Mapping[str, Any], keys: Mapping[Any, Any]) -> dict[str, Any]:
+    """fairscale's whole optimizer state, with other keys for the parameters."""
+    return {
+        **state,
+        "state": {keys[key]: entries for key, entries in state["state"].items()},
+        "param_id_map": {keys[key]: unit for key, unit in state["param_id_map"].items()},
+        "param_groups": [
+            {**group, "params": [keys[key] for key in group["params"]]}
+            for group in state["param_groups"]
+        ],
+    }

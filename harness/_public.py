@@ -30,7 +30,7 @@ from fsdp_conformance.harness.probes.memory import Meter
 from fsdp_conformance.harness.probes.model import ModelProbe
 from fsdp_conformance.harness.probes.streams import RaceCheck, expose_races
 from fsdp_conformance.harness.probes.tensors import has_storage
-from fsdp_conformance.harness.signals import Refused
+from fsdp_conformance.harness.signals import NotRun, Refused
 from fsdp_conformance.harness.testcase import TestCase
 from fsdp_conformance.harness.wire import Collective
 from fsdp_conformance.harness.world import World
@@ -46,6 +46,7 @@ __all__ = [
     "Level",
     "Meter",
     "ModelProbe",
+    "NotRun",
     "OptimizerFactory",
     "Options",
     "ParameterGroup",

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance.harness import Meter, Policy, Sharded, World
+from fsdp_conformance.harness import Capability, Meter, Policy, Sharded, World
 from fsdp_conformance.models.stack import SAVED, Stack
 from fsdp_conformance.suites._cases import total
 
@@ -20,6 +20,13 @@ RESTING, WORKING = 2, 8
 """The units to spare: for lasting buffers, and for what is gathered and being reduced as well."""
 ROUNDING = 0.03
 """The part of a unit that is allowed for each layer's padding and the allocator's rounding."""
+
+WITH_GRADIENTS = (
+    "between backward passes",
+    "the peak of backward",
+    "after backward",
+    "after the step",
+)
 
 Readings = dict[str, int]
 
@@ -86,6 +93,9 @@ class Footprint:
         """`dtype` is the input's, `first` goes to `read_steps` and `more` to the recipe."""
         self.sizes = sizes = Sizes.on(world, wide_batch=wide_batch)
         self.share = 1 / world.size
+        buffered = world.supports(Capability.GRADIENT_BUFFER) and not more.get("cpu_offload")
+        self.gradient_buffer = float(buffered)
+        """The shares that are held for gradients even while there are none."""
         self._saved = (1 if checkpointed else SAVED) * sizes.activation * dtype.itemsize / 4
         self._readings: list[Readings] = []
         x = torch.ones(sizes.rows, sizes.width, dtype=dtype, device=world.device)
@@ -109,6 +119,7 @@ class Footprint:
         """Each layer costs at most this many of a rank's shares, and this many whole copies."""
         __tracebackhide__ = True
         unit = self.sizes.unit
+        shares += 0 if when in WITH_GRADIENTS else self.gradient_buffer
         in_pass = "forward" in when or "peak of backward" in when
         layer = unit * (shares * self.share + wholes + ROUNDING) + self._saved * in_pass
         shallow, deep = (readings[when] for readings in self._readings)
@@ -129,6 +140,7 @@ class Footprint:
     def assert_sharded_training(self, trainable: float = 1) -> None:
         """The bounds of full sharding under SGD, where this part of the layers is trainable."""
         __tracebackhide__ = True
+        self.gradient_buffer *= trainable
         for when in ("the peak of backward", "after backward"):
             self.assert_holds(when, 1 + trainable)
         for when in ("without gradients", "the peak of forward", "after forward"):

@@ -192,6 +192,8 @@ def assert_only_norms_are_fp32(probe: ModelProbe, dtype: torch.dtype) -> None:
     paths = norms(probe)
     for path, forward in probe.forwards.items():
         seen = {**forward.parameters, **forward.buffers, "input": forward.inputs[0]}
+        if path in paths and seen["input"].dtype == dtype:
+            del seen["input"]  # With fp32 parameters, the kernel computes in fp32 either way.
         floats = {name: each for name, each in seen.items() if each.dtype.is_floating_point}
         assert_dtype(floats, SINGLE if path in paths else dtype, f"the tensors of {path!r}")
 

@@ -162,7 +162,7 @@ def test_rank0_only(fsdp_world: World, options: Arguments) -> None:
     on any other rank. Training must go on as before.
 
     Other ranks may keep buffers in it, since they hold those whole in any case."""
-    trial = trained(fsdp_world, Tied, **options)
+    trial = trained(fsdp_world, Tied, rank0_state=True, **options)
     expected = trial.check_state()
 
     state = trial.sharded.rank0_state_dict()

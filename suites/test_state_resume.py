@@ -351,7 +351,8 @@ def test_within_group(fsdp_world: World, capability: Capability) -> None:
     world = fsdp_world
     world.require(capability)
     group = world.subgroup([range(0, world.size, 2), range(1, world.size, 2)])
-    trial = trained(world, optimizer=adam, group=group)
+    first_only = capability == Capability.RANK0_STATE_DICT
+    trial = trained(world, optimizer=adam, group=group, rank0_state=first_only)
     expected = trial.check_state()
     first, second = world.gather(expected["gate"])[:2]
     precondition(not torch.equal(first, second), "the groups' weights differ")

@@ -81,8 +81,8 @@ def test_scope(fsdp_world: World, unit: str, recurse: bool) -> None:
 
     with fsdp_world.summon(trial.sharded, unit=unit, recurse=recurse):
         before.assert_shards_kept(set(ALL_UNITS) - set(scope), "outside the summon's scope")
-        parameters = trial.probe.parameters().items()
-        summoned = copies({name: p for name, p in parameters if owner(name, ALL_UNITS) in scope})
+        names = [name for name in trial.reference.masters if owner(name, ALL_UNITS) in scope]
+        summoned = copies({name: trial.probe.parameters()[name] for name in names})
 
     before.assert_restored("after the summon")
     assert_were_weights(summoned, trial)

@@ -161,7 +161,7 @@ def test_memory_divided(fsdp_world: World) -> None:
         assert held <= limit, f"{when} the device holds {held} bytes, and may hold {limit}"
 
     sharded = world.shard(world.recipe(Wide, Wide.UNITS, optimizer=adam))
-    assert_holds(1, "after sharding")
+    assert_holds(1 + world.supports(Capability.GRADIENT_BUFFER), "after sharding")
     for moments in (0, 2):
         sharded.backward(default_loss(sharded.forward(x)))
         assert_holds(2 + moments, "after a backward")

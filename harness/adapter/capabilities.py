@@ -45,6 +45,11 @@ class Capability(_Documented):
         "keeps_root_gathered",
         "The root stays gathered from its forward until its backward.",
     )
+    GRADIENT_BUFFER = (
+        "gradient_buffer",
+        "A rank keeps its share of the gradients in a buffer that is never freed. Memory bounds "
+        "then count that share even while there are no gradients.",
+    )
     UNWRAPPED_ROOT = "unwrapped_root", "Units can lie side by side under a root that is none."
     UNIT_GROUPS = "unit_groups", "A unit can have a process group of its own."
     SUBGROUP = "subgroup", "`Recipe.group` can be a part of the world."
@@ -183,6 +188,17 @@ class Situation(_Documented):
     )
     DEVICE_WITHOUT_INDEX = "device_without_index", "Warning: `device_id` has no index."
     MODULE_ON_CPU = "module_on_cpu", "Warning: a CPU module is wrapped without `device_id`."
+
+
+REFUSALS = {
+    Situation.IGNORED_UNIT: (Capability.REFUSES_IGNORED_UNIT,),
+    Situation.SUMMON_RANK0_WRITEBACK: (Capability.SUMMON_RANK0_ONLY, Capability.SUMMON_WRITEBACK),
+    Situation.SUMMON_IN_FORWARD: (Capability.SUMMON,),
+    Situation.SUMMON_IN_BACKWARD: (Capability.SUMMON,),
+    Situation.STATE_MISMATCH: (Capability.LOAD_STATE_DICT,),
+    Situation.WRONG_STATE_CONFIG: (Capability.STATE_DICT_CONFIG,),
+}
+"""The capabilities that together oblige a library to refuse a situation."""
 
 
 @dataclass(frozen=True)

@@ -168,6 +168,8 @@ class Recipe:
     parameter_groups: tuple[ParameterGroup, ...] = ()
     initialise: Callable[[nn.Module], None] | None = None
     """With `meta_init`: fills one module's own tensors, in place of its `reset_parameters`."""
+    rank0_state: bool = False
+    """`Sharded.rank0_state_dict` will be called. Some libraries must be told at the start."""
 
     def needs(self) -> set[Capability]:
         policy = set() if isinstance(self.units, tuple) else {self.units.capability}
@@ -181,6 +183,7 @@ class Recipe:
             Capability.UNIT_PARAMETER_GROUPS: grouped and by_unit,
             Capability.PARAMETER_GROUPS: grouped and not by_unit,
             Capability.DEFERRED_INIT: self.initialise,
+            Capability.RANK0_STATE_DICT: self.rank0_state,
         }
         return self.options.needs() | policy | _asked(own)
 

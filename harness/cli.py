@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from fsdp_conformance.harness import specification
+from fsdp_conformance.harness import specification, starter
 from fsdp_conformance.harness.clauses import SUITES
-from fsdp_conformance.harness.explain import command
+from fsdp_conformance.harness.doctor import command as doctor
+from fsdp_conformance.harness.explain import command as explain
+from fsdp_conformance.harness.report import markdown
 from fsdp_conformance.harness.report.drafting import draft
 from fsdp_conformance.harness.report.model import Report, ReportError
 
@@ -26,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ReportError, OSError, pytest.UsageError) as error:
         print(f"fsdp-conformance: {error}", file=sys.stderr)
         return pytest.ExitCode.USAGE_ERROR
+    except KeyboardInterrupt:
+        return pytest.ExitCode.INTERRUPTED
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,10 +47,23 @@ def _parser() -> argparse.ArgumentParser:
     expect.add_argument("-o", "--output", type=Path, help="a new file; by default it is printed")
     expect.set_defaults(command=_draft_expect)
 
-    explain = commands.add_parser("explain", help="say where your own model's memory goes")
-    command.add_arguments(explain)
-    explain.set_defaults(command=command.explain)
+    results = commands.add_parser("results", help="print areas against reports as Markdown")
+    results.add_argument("reports", nargs="+", type=Path, help="files written by --fsdp-report")
+    results.set_defaults(command=_print_results)
+
+    for name, text, add_arguments, command in (
+        ("new-adapter", "write a starting adapter", starter.add_arguments, starter.new_adapter),
+        ("doctor", "check the machine and an adapter", doctor.add_arguments, doctor.doctor),
+        ("explain", "say where your model's memory goes", explain.add_arguments, explain.explain),
+    ):
+        add_arguments(added := commands.add_parser(name, help=text))
+        added.set_defaults(command=command)
     return parser
+
+
+def _print_results(options: argparse.Namespace) -> int:
+    sys.stdout.buffer.write(markdown.results([*map(Report.read, options.reports)]).encode())
+    return 0
 
 
 def _print_specification(_: argparse.Namespace) -> int:

@@ -59,6 +59,13 @@ def build_simulator(progress: Callable[[str], None]) -> str:
         raise TargetError(str(error)) from error
 
 
+def find_compiler() -> list[str]:
+    try:
+        return simulator.find_compiler()
+    except simulator.BuildError as error:
+        raise TargetError(str(error)) from error
+
+
 def driver_is_open() -> bool:
     """Whether this process has started the GPU's driver, which a forked child cannot use."""
     for entry in Path("/proc/self/fd").iterdir():

@@ -17,7 +17,7 @@ class Refused(Signal):
 
 
 class NotRun(Signal):
-    """The hardware cannot run the case."""
+    """The hardware cannot run the case. An adapter raises it on a device that its library lacks."""
 
 
 class HarnessError(Signal):

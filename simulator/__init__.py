@@ -4,7 +4,7 @@ Importing this package registers nothing. Call `build` once, then `install` in e
 """
 
 from ._as_cuda import stand_in_for_cuda
-from ._build import BuildError, build
+from ._build import BuildError, build, find_compiler
 from ._collectives import BACKEND
 from ._install import install
 from ._races import Operation, RaceCheck, check_races
@@ -16,6 +16,7 @@ __all__ = [
     "RaceCheck",
     "build",
     "check_races",
+    "find_compiler",
     "install",
     "stand_in_for_cuda",
 ]

@@ -50,8 +50,8 @@ def _redirect_module() -> None:
         replacements[name] = _except_for_torch(
             getattr(_device_module, name), getattr(torch.cuda, name)
         )
+    replacements["Stream"] = _Stream
     replacements |= {
-        "Stream": _Stream,
         "init": lambda: None,
         "_lazy_call": lambda call, **_: call(),
         "get_device_capability": lambda device=None: _CAPABILITY,

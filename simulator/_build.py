@@ -86,7 +86,8 @@ def _is_sound(library: Path) -> bool:
         return False
 
 
-def _find_compiler() -> list[str]:
+def find_compiler() -> list[str]:
+    """The command that `build` would compile with."""
     advice = "Install g++ 11 or newer (for example `apt install g++`), or set CXX to a compiler."
     try:
         chosen = shlex.split(os.environ.get("CXX", ""))
@@ -103,7 +104,7 @@ def _find_compiler() -> list[str]:
 
 
 def _compile(library: Path, progress: Callable[[str], None]) -> None:
-    compiler = _find_compiler()
+    compiler = find_compiler()
     progress(
         f"compiling the simulated accelerator for torch {torch.__version__}; "
         "this takes about half a minute, once"

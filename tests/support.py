@@ -36,12 +36,16 @@ def write(directory, **files):
         (directory / f"{name}.py").write_text(textwrap.dedent(text))
 
 
+def environment(extra=None):
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "GITHUB_"))}
+    return clean | {"COLUMNS": "200"} | (extra or {})
+
+
 def start_pytest(directory, *args, env=None, **popen):
-    clean = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     return subprocess.Popen(
         [sys.executable, "-m", "pytest", f"--fsdp-report={directory / 'report.json'}", *args],
         cwd=directory,
-        env=clean | {"COLUMNS": "200"} | (env or {}),
+        env=environment(env),
         text=True,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -62,6 +66,18 @@ def run_pytest(directory, *args, env=None):
     """Run pytest in `directory`, which should lie outside the checkout, and read its report."""
     (directory / "report.json").unlink(missing_ok=True)
     return finish(start_pytest(directory, *args, env=env), directory)
+
+
+def command(directory, *args, env=None):
+    """Run `fsdp-conformance` in `directory`."""
+    return subprocess.run(
+        [Path(sys.executable).with_name("fsdp-conformance"), *map(str, args)],
+        cwd=directory,
+        env=environment(env),
+        text=True,
+        capture_output=True,
+        timeout=900,
+    )
 
 
 def wait_for(condition, seconds=120):

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import io
-import os
 import sys
 import tempfile
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 from fsdp_conformance.harness.explain.causes import Cause, causes, policy_cause
 from fsdp_conformance.harness.explain.chart import chart
 from fsdp_conformance.harness.explain.findings import FOLDER, Request, Survey, Usage, in_bytes
+from fsdp_conformance.harness.inner_run import passed_on, run_on_ranks
 from fsdp_conformance.harness.plugin.options import require_writable
 from fsdp_conformance.harness.report.model import CaseRecord, Report
 from fsdp_conformance.harness.report.summary import device_words
 from fsdp_conformance.harness.status import Status
 
 _STAGES = ("building the model", "measuring the library", "measuring DDP", "comparing with float64")
-_PASSED_ON = ("impl", "device", "backend", "world-size", "timeout", "seed")
 _ROWS = {
     "parameters": "parameters",
     "gradients": "gradients",
@@ -87,19 +83,8 @@ class _Progress:
 
 def _run_ranks(options: argparse.Namespace, request: Request, folder: Path) -> Report:
     request.save(folder / "request.json")
-    given = {name: getattr(options, f"fsdp_{name.replace('-', '_')}") for name in _PASSED_ON}
-    arguments = [
-        str(Path(__file__).with_name("on_ranks.py")),
-        *(f"--fsdp-{name}={value}" for name, value in given.items() if value is not None),
-        *("-c", os.devnull, f"--rootdir={folder}", "--noconftest", "--import-mode=importlib"),
-        *("-p", "no:cacheprovider", "--capture=no", "-x", f"--fsdp-report={folder}/report.json"),
-    ]
-    environment = mock.patch.dict(os.environ, {FOLDER: str(folder), "PYTEST_ADDOPTS": ""})
-    with environment, contextlib.redirect_stdout(io.StringIO()):
-        code = pytest.main(arguments, plugins=[_Progress(request, folder)])
-    if code in (pytest.ExitCode.USAGE_ERROR, pytest.ExitCode.INTERRUPTED):
-        sys.exit(code)
-    return Report.read(folder / "report.json")
+    file, plugins = Path(__file__).with_name("on_ranks.py"), [_Progress(request, folder)]
+    return run_on_ranks(file, [*passed_on(options), "-x"], folder, plugins, {FOLDER: str(folder)})
 
 
 def explain(options: argparse.Namespace) -> int:

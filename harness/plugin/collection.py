@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from fsdp_conformance.harness.clauses import catalogue
+from fsdp_conformance.harness.plugin.basics import BASICS, rank_among_basics
 from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.options import MOST_RANKS, Settings
 from fsdp_conformance.harness.report.model import Selection
@@ -79,8 +80,8 @@ class Collection:
             if not hasattr(config, "workeroutput"):
                 raise pytest.UsageError(self._problems[0])
             config.workeroutput[USAGE_ERROR] = self._problems[0]
-        # A change of world size means new ranks, so cases of one size run together.
-        cases = iter(sorted((i for i in items if isinstance(i, Case)), key=lambda case: case.size))
+        # A change of world size means new ranks, so past the basics each size runs together.
+        cases = iter(sorted((item for item in items if isinstance(item, Case)), key=_order))
         items[:] = [next(cases) if isinstance(item, Case) else item for item in items]
 
     def _wanted(self, item: pytest.Item) -> bool:
@@ -121,6 +122,11 @@ class Collection:
             raise pytest.UsageError(output[USAGE_ERROR])
         if SELECTION in output:
             self.selection = Selection(**output[SELECTION])
+
+
+def _order(case: Case) -> tuple[bool, int, int]:
+    place = rank_among_basics(case.clause.id if case.clause else None)
+    return place == len(BASICS), case.size, place
 
 
 def _selects(pattern: str, case: Case) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import signal
 import threading
+from collections.abc import Generator
 from importlib.metadata import version
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ import pytest
 from fsdp_conformance.harness.adapter.capabilities import Capability
 from fsdp_conformance.harness.clauses import SPEC_VERSION, Level
 from fsdp_conformance.harness.plugin import snapshots
+from fsdp_conformance.harness.plugin.basics import first_failure_only
 from fsdp_conformance.harness.plugin.collection import Collection
 from fsdp_conformance.harness.plugin.options import require_writable
 from fsdp_conformance.harness.plugin.stage import Stage
@@ -122,14 +124,24 @@ class Recorder:
         )
         return any(self._config.getoption(name, False) for name in listing)
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter
+    ) -> Generator[None, object, object]:
+        """The verdict comes after pytest's list of failures, which could push it off the screen."""
+        with first_failure_only(terminalreporter) as advice:
+            result = yield
+        self._summarise(terminalreporter, advice)
+        return result
+
+    def _summarise(self, terminalreporter: pytest.TerminalReporter, advice: list[str]) -> None:
         report = self._report
         if not report or not (report.cases or self._notes or self._problems):
             return
         terminalreporter.section("FSDP conformance")
         for line in (*summary.table(report), *summary.remarks(report), *self._notes):
             terminalreporter.line(line)
-        for line in self._problems:
+        for line in (*self._problems, *advice):
             terminalreporter.line(line, red=True)
         colours = {Verdict.CONFORMANT: "green", Verdict.NOT_CONFORMANT: "red"}
         colour = colours.get(Verdict(report.verdict), "yellow")

@@ -47,6 +47,10 @@ class CaseRecord:
     refused: bool
     """The adapter refused this combination of options."""
 
+    @property
+    def area(self) -> str:
+        return self.clause.partition(".")[0] if self.clause else "(own tests)"
+
 
 @dataclass(frozen=True)
 class Library:

@@ -11,8 +11,6 @@ from fsdp_conformance.harness.report.model import Environment, Library, Report
 from fsdp_conformance.harness.report.verdict import violations
 from fsdp_conformance.harness.status import Status
 
-_OTHER = "(own tests)"
-
 
 def header(library: Library, environment: Environment) -> list[str]:
     sizes = ",".join(map(str, environment.world_sizes))
@@ -27,7 +25,7 @@ def table(report: Report) -> list[str]:
     """Cases by area and status."""
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for case in report.cases:
-        counts[case.clause.partition(".")[0] if case.clause else _OTHER][case.status] += 1
+        counts[case.area][case.status] += 1
     total = sum(counts.values(), Counter())
     statuses = [each.value for each in Status if total[each] or each == Status.PASSED]
     rows = {area: counts[area] for area in sorted(counts, key=area_order)} | {"total": total}

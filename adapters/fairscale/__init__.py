@@ -48,6 +48,7 @@ class FairscaleAdapter(Adapter):
             Capability.NO_SYNC,
             Capability.CLIP,
             Capability.STATE_DICT,
+            Capability.RANK0_STATE_DICT,
             Capability.LOAD_STATE_DICT,
             Capability.OPTIMIZER_STATE,
             Capability.SHARDED_CHECKPOINT,

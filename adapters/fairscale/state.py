@@ -17,12 +17,23 @@ from fsdp_conformance.harness import Refused
 
 class State(Tree):
     def full_state(self) -> dict[str, Tensor]:
-        state = self.state_dict()
-        return {name: value.detach().to("cpu", copy=True) for name, value in state.items()}
+        if not self.recipe.rank0_state:
+            return _copies(self.state_dict())
+        # The root's own state dict is empty on most ranks, so ask the module inside it.
+        with self.module.summon_full_params(recurse=False, volatile=True):
+            state = _copies(self.module.module.state_dict())
+        if self.module.mixed_precision:
+            state |= {
+                name: each.float() for name, each in state.items() if each.is_floating_point()
+            }
+        return state
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = self.module.state_dict()
         return state
+
+    def rank0_state_dict(self) -> dict[str, Any]:
+        return self.state_dict()  # `Recipe.rank0_state` has configured the root.
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.module.load_state_dict(state)
@@ -57,6 +68,10 @@ class State(Tree):
 
     def _own_file(self, directory: Path) -> Path:
         return directory / f"shard{self.recipe.group.rank()}.pt"
+
+
+def _copies(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value.detach().to("cpu", copy=True) for name, value in state.items()}
 
 
 def _rekeyed(state: Mapping[str, Any], keys: Mapping[Any, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch import nn
 from fsdp_conformance.harness import (
     Capability,
     ClassPolicy,
+    NotRun,
     Policy,
     Precision,
     Recipe,
@@ -40,15 +41,17 @@ def shard(recipe: Recipe) -> nn.Module:
     """Wrap the model where it was built, and then move the shards to the device."""
     model = recipe.model()
     wrapping = Wrapping(device=recipe.device, group=recipe.group, options=recipe.options)
-    flatten = Capability.PARAMETER_GROUPS not in recipe.needs()
+    shared: dict[str, Any] = {"flatten": Capability.PARAMETER_GROUPS not in recipe.needs()}
+    if recipe.rank0_state:
+        shared["state_dict_device"] = torch.device("cpu")
     if isinstance(recipe.units, tuple):
         for path in recipe.unit_paths():
             own = replace(wrapping, group=recipe.unit_groups.get(path, recipe.group))
-            model.set_submodule(path, wrap(model.get_submodule(path), own, flatten=flatten))
+            model.set_submodule(path, wrap(model.get_submodule(path), own, **shared))
     else:
-        _wrap_inner(model, recipe.units, wrapping, flatten)
+        _wrap_inner(model, recipe.units, wrapping, shared)
     if recipe.shard_root:
-        model = wrap(model, wrapping, flatten=flatten)
+        model = wrap(model, wrapping, state_dict_on_rank_0_only=recipe.rank0_state, **shared)
     if not recipe.options.cpu_offload:
         return model.to(recipe.device)
     for buffer in model.buffers():
@@ -56,7 +59,7 @@ def shard(recipe: Recipe) -> nn.Module:
     return model
 
 
-def wrap(module: nn.Module, wrapping: Wrapping, *, flatten: bool = True) -> nn.Module:
+def wrap(module: nn.Module, wrapping: Wrapping, *, flatten: bool = True, **more: Any) -> nn.Module:
     """One unit. A flat parameter is frozen or trainable as a whole, so a mixed unit has none."""
     own = [weight for weight in module.parameters() if not hasattr(weight, "_is_sharded")]
     dtypes = {weight.dtype for weight in own}
@@ -71,11 +74,13 @@ def wrap(module: nn.Module, wrapping: Wrapping, *, flatten: bool = True) -> nn.M
         for weight in own:
             weight.data = weight.data.cpu()
     arguments["flatten_parameters"] = flatten and len({each.requires_grad for each in own}) < 2
-    unit: nn.Module = FullyShardedDataParallel(module, **arguments)
+    unit: nn.Module = FullyShardedDataParallel(module, **arguments, **more)
     return unit
 
 
 def _arguments(wrapping: Wrapping) -> dict[str, Any]:
+    if wrapping.device.type == "cpu":
+        raise NotRun("fairscale needs CUDA's streams, and the device is cpu")
     options = wrapping.options
     precision = options.precision or Precision()
     compute = precision.param or torch.float32
@@ -95,11 +100,13 @@ def _arguments(wrapping: Wrapping) -> dict[str, Any]:
     }
 
 
-def _wrap_inner(model: nn.Module, policy: Policy, wrapping: Wrapping, flatten: bool) -> None:
+def _wrap_inner(
+    model: nn.Module, policy: Policy, wrapping: Wrapping, shared: dict[str, Any]
+) -> None:
     """Have `auto_wrap` choose the units below the root."""
     rules = [_rule(policy)]
     if wrapping.options.precision:
-        # Tags each batch norm with arguments of its own. Those of the others do not reach it.
+        # This only tags each batch norm with arguments of its own, for `auto_wrap` to find.
         single = replace(wrapping, options=replace(wrapping.options, precision=None))
         auto_wrap_bn(model, fsdp_config={"wrapping": single, "flatten": False}, wrap_it=False)
         rules.append(config_auto_wrap_policy)
@@ -109,15 +116,15 @@ def _wrap_inner(model: nn.Module, policy: Policy, wrapping: Wrapping, flatten: b
             return False
         return any(rule(**question) for rule in rules)
 
-    with enable_wrap(choose, wrapper_cls=_Unit, wrapping=wrapping, flatten=flatten):
+    with enable_wrap(choose, wrapper_cls=_Unit, wrapping=wrapping, **shared):
         auto_wrap(model)
 
 
 class _Unit:
     """`wrap` as a class, which `auto_wrap` needs for its `isinstance` checks."""
 
-    def __new__(cls, module: nn.Module, wrapping: Wrapping, flatten: bool) -> Any:
-        return wrap(module, wrapping, flatten=flatten)
+    def __new__(cls, module: nn.Module, **arguments: Any) -> Any:
+        return wrap(module, **arguments)
 
 
 def _rule(policy: Policy) -> Callable[..., bool]:

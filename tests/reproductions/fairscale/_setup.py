@@ -1,0 +1,57 @@
+"""Starts a rank on the simulator, which stands in for the CUDA device that fairscale needs.
+
+Each script's arguments: rank, world size, and a path for the rendezvous file.
+"""
+
+import atexit
+import contextlib
+import sys
+import traceback
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fsdp_conformance import simulator
+
+rank, size = int(sys.argv[1]), int(sys.argv[2])
+simulator.install(simulator.build(print), device_count=size)
+simulator.stand_in_for_cuda()
+torch.accelerator.set_device_index(rank)
+dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+atexit.register(dist.destroy_process_group)
+torch.manual_seed(0)
+device = torch.device("sim", rank)
+
+from fairscale.nn import FullyShardedDataParallel  # noqa: E402 - CUDA is redirected first
+
+
+def fsdp(module, **arguments):
+    """A unit, on the device unless it is offloaded."""
+    if not arguments.get("move_params_to_cpu"):
+        module.to(device)
+    return FullyShardedDataParallel(module, compute_device=device, **arguments)
+
+
+def nested(**arguments):
+    """A root with a layer of its own, and an inner unit."""
+    return fsdp(nn.Sequential(nn.Linear(4, 4), fsdp(nn.Linear(4, 4), **arguments)), **arguments)
+
+
+def ones(width=4):
+    return torch.ones(3, width, device=device, requires_grad=True)
+
+
+def train_step(model, optimizer):
+    model(ones()).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+@contextlib.contextmanager
+def reporting(what):
+    """Print the block's error, or the failed line if it has no text."""
+    try:
+        yield
+    except Exception as error:
+        print(f"{what} failed: {str(error) or traceback.extract_tb(error.__traceback__)[-1].line}")

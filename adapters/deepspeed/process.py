@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 
 import deepspeed
 import torch
@@ -18,9 +19,20 @@ from torch.nn import functional
 
 Linear = Callable[..., Tensor]
 
+# The first engine imports these, and with them torch's compiler. That would cost each fresh rank
+# seconds, so it happens here, before the ranks are forked.
+for _late in (
+    "runtime.zero.muon.muon_optimizer",
+    "runtime.superoffload.superoffload_stage3",
+    "runtime.quantization.config",
+    "module_inject.auto_ep_config",
+    "module_inject.auto_ep_layer",
+):
+    import_module(f"deepspeed.{_late}")
+
 _DEVICE_SHIMS = {
     "sim": ["the library's CUDA accelerator is subclassed, to know sim tensors as its own"],
-    "cpu": ["the optional shared-memory collectives are off, since they take minutes to compile"],
+    "cpu": ["no compiled op counts as available, since building the optional one takes minutes"],
 }
 
 
@@ -68,7 +80,7 @@ def join(device: torch.device, group: dist.ProcessGroup) -> _DataParallelOnly | 
         set_accelerator(_SimAccelerator())
     elif device.type == "cpu":
         set_accelerator(CPU_Accelerator())
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed(dist_backend=dist.get_backend(), auto_mpi_discovery=False)
     groups.mpu = None  # An engine without one would take that of the engine before it.
     return None if group is dist.group.WORLD else _DataParallelOnly(group)

@@ -88,18 +88,20 @@ class Footprint:
         wide_batch: bool = False,
         checkpointed: bool = False,
         dtype: torch.dtype = torch.float32,
+        depths: tuple[int, int] = DEPTHS,
         **more: Any,
     ) -> None:
         """`dtype` is the input's, `first` goes to `read_steps` and `more` to the recipe."""
         self.sizes = sizes = Sizes.on(world, wide_batch=wide_batch)
         self.share = 1 / world.size
+        self._depths = depths
         buffered = world.supports(Capability.GRADIENT_BUFFER) and not more.get("cpu_offload")
         self.gradient_buffer = float(buffered)
         """The shares that are held for gradients even while there are none."""
         self._saved = (1 if checkpointed else SAVED) * sizes.activation * dtype.itemsize / 4
         self._readings: list[Readings] = []
         x = torch.ones(sizes.rows, sizes.width, dtype=dtype, device=world.device)
-        for depth in DEPTHS:
+        for depth in depths:
 
             def build(depth: int = depth) -> nn.Module:
                 with torch.device("meta" if more.get("meta_init") else "cpu"):
@@ -118,12 +120,12 @@ class Footprint:
     def assert_holds(self, when: str, shares: float, wholes: float = 0) -> None:
         """Each layer costs at most this many of a rank's shares, and this many whole copies."""
         __tracebackhide__ = True
-        unit = self.sizes.unit
+        unit, (few, many) = self.sizes.unit, self._depths
         shares += 0 if when in WITH_GRADIENTS else self.gradient_buffer
         in_pass = "forward" in when or "peak of backward" in when
         layer = unit * (shares * self.share + wholes + ROUNDING) + self._saved * in_pass
         shallow, deep = (readings[when] for readings in self._readings)
-        added = (deep - shallow) / (DEPTHS[1] - DEPTHS[0])
+        added = (deep - shallow) / (many - few)
         if added > layer:
             raise AssertionError(
                 f"{when}: each layer of {unit} bytes adds {added:.0f} on this rank "
@@ -131,9 +133,9 @@ class Footprint:
             )
         working = in_pass or "peak" in when
         spare = WORKING * unit + 2 * SAVED * self.sizes.activation if working else RESTING * unit
-        if deep > (limit := DEPTHS[1] * layer + spare):
+        if deep > (limit := many * layer + spare):
             raise AssertionError(
-                f"{when}: the device holds {deep} bytes for {DEPTHS[1]} layers of {unit}, "
+                f"{when}: the device holds {deep} bytes for {many} layers of {unit}, "
                 f"and may hold {limit:.0f}"
             )
 

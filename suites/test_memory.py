@@ -81,7 +81,9 @@ def test_frozen_layers(
             layer.requires_grad_(trains(index, len(model)))
         return model
 
-    Footprint(fsdp_world, prepare=freeze).assert_sharded_training(trainable=part)
+    # Only trainable layers fill the queue of pending reductions, so their number must not shrink.
+    depths = (int(DEPTHS[0] / part), int(DEPTHS[1] / part)) if part else DEPTHS
+    Footprint(fsdp_world, prepare=freeze, depths=depths).assert_sharded_training(trainable=part)
 
 
 @clause("memory.start_up", Level.OPTIONAL, needs=[Capability.LOW_MEMORY_START])

@@ -268,8 +268,14 @@ class World:
         try:
             yield
         except Exception as raised:
-            if not self.is_refusal(situation, raised):
-                raise
+            if self.is_refusal(situation, raised):
+                return
+            if not isinstance(raised, AssertionError | Signal):
+                raised.add_note(
+                    f"If that is the library's refusal, add Situation.{situation.name} to the "
+                    "adapter's `wording`."
+                )
+            raise
 
     @contextmanager
     def warns(self, situation: Situation) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Adapters for torch's FSDP with a fault planted.
+"""Adapters for torch's FSDP and for the example, with a fault planted.
 
     FSDP_FAULT=<a fault's name> pytest --fsdp-impl=tests/faults/faulty_torch.py:FaultyTorch
 
@@ -12,6 +12,7 @@ from planting import Patcher, aims
 
 from fsdp_conformance.adapters.torch_fsdp1 import TorchAdapter, TorchOrigParamsAdapter
 from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Adapter
+from tinyfsdp.adapter import TinyAdapter
 
 
 class Faulty:
@@ -33,4 +34,8 @@ class FaultyOrigParams(Faulty, TorchOrigParamsAdapter):
 
 
 class FaultyFsdp2(Faulty, Fsdp2Adapter):
+    pass
+
+
+class FaultyTiny(Faulty, TinyAdapter):
     pass

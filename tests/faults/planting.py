@@ -1,4 +1,4 @@
-"""The catalogue of quiet faults in torch's FSDP, and the tools to plant them.
+"""The catalogue of quiet faults in torch's FSDP and in the example, and the tools to plant them.
 
 To add faults, write a file `planted_<area>.py` beside this one. In it, each function under
 `caught_by` is a fault: it takes a `Patcher`, and its docstring says what goes wrong.
@@ -6,8 +6,10 @@ To add faults, write a file `planted_<area>.py` beside this one. In it, each fun
 
 import functools
 import importlib
+import inspect
 import os
 import sys
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +34,7 @@ class Aim:
 
 
 _aims = []
+_LIBRARIES = ("torch.distributed.fsdp", "torch.distributed.checkpoint", "tinyfsdp")
 
 
 def caught_by(clause, case, message, impl="torch"):
@@ -40,6 +43,16 @@ def caught_by(clause, case, message, impl="torch"):
         return plant
 
     return register
+
+
+def modelled_on(link):
+    """The bug report or fix of a sharding library in which the same thing went wrong."""
+
+    def note(plant):
+        plant.link = link
+        return plant
+
+    return note
 
 
 @functools.cache
@@ -76,10 +89,7 @@ class Patcher:
                 return
             # FSDP's modules import each other's functions by name.
             for title, module in list(sys.modules.items()):
-                if (
-                    title.startswith(("torch.distributed.fsdp", "torch.distributed.checkpoint"))
-                    and vars(module).get(name) is original
-                ):
+                if title.startswith(_LIBRARIES) and vars(module).get(name) is original:
                     self._monkeypatch.setattr(module, name, patched)
 
         return install
@@ -106,6 +116,19 @@ class Patcher:
                 return result
 
         return install
+
+    def rewrite(self, function, old, new):
+        """Change the one place in a function's source that reads `old`."""
+        function = inspect.unwrap(function)
+        source = inspect.getsource(function)
+        assert source.count(old) == 1, f"{function.__name__} has {source.count(old)} of {old!r}"
+        name = function.__name__
+        cells = ", ".join(function.__code__.co_freevars)
+        indented = textwrap.indent(textwrap.dedent(source.replace(old, new)), " ")
+        code = compile(f"def outer({cells}):\n{indented}", f"<rewritten {name}>", "exec")
+        for wanted in ("outer", name):
+            (code,) = [each for each in code.co_consts if getattr(each, "co_name", "") == wanted]
+        self._monkeypatch.setattr(function, "__code__", code)
 
     def replace(self, owner, name, value):
         self._monkeypatch.setattr(owner, name, value)

@@ -19,6 +19,7 @@ CLASSES = {
     "torch": "FaultyTorch",
     "torch-orig-params": "FaultyOrigParams",
     "torch-fsdp2": "FaultyFsdp2",
+    "tinyfsdp": "FaultyTiny",
 }
 
 

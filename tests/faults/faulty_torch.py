@@ -8,7 +8,7 @@ shows all the clauses that one fault fails. Without the variable, `fault_plugin`
 import os
 
 import pytest
-from planting import Patcher, aims
+from planting import Patcher, faults
 
 from fsdp_conformance.adapters.torch_fsdp1 import TorchAdapter, TorchOrigParamsAdapter
 from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Adapter
@@ -21,8 +21,7 @@ class Faulty:
     def __init__(self):
         super().__init__()
         if name := os.environ.get("FSDP_FAULT"):
-            plants = {aim.fault: aim.plant for aim in aims()}
-            plants[name](Patcher(pytest.MonkeyPatch()))
+            faults()[name](Patcher(pytest.MonkeyPatch()))
 
 
 class FaultyTorch(Faulty, TorchAdapter):

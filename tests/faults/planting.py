@@ -64,6 +64,15 @@ def aims():
     return tuple(_aims)
 
 
+def faults(impl=None):
+    """The faults by name: all, or those planted in one implementation."""
+    return {aim.fault: aim.plant for aim in aims() if impl in (None, aim.impl)}
+
+
+def link_of(plant):
+    return getattr(plant, "link", None)
+
+
 def on_last_rank():
     return dist.get_rank() == dist.get_world_size() - 1
 

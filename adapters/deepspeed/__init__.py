@@ -25,6 +25,7 @@ class DeepSpeedAdapter(Adapter):
         {
             Capability.ALWAYS_POLICY,
             Capability.SUBGROUP,
+            Capability.GRADIENT_BUFFER,
             Capability.UNIT_PARAMETER_GROUPS,
             Capability.PARAMETER_GROUPS,
             Capability.PARTLY_FROZEN,

@@ -30,7 +30,7 @@ SHIMS = (
     "since the defaults keep a small model gathered",
     "reduce_bucket_size is the size of the largest module, since the default takes 2 GB",
     "stage3_prefetch_bucket_size is 0, or that size where prefetching is asked for, which then "
-    "happens in both directions",
+    "happens in both directions, with stage3_max_live_parameters at twice that size",
     "under mixed precision grad_accum_dtype=fp32",
     "under fp16 loss_scale=1, or hysteresis=1 where the loss is scaled",
     "under CPU offload pin_memory=true",
@@ -59,6 +59,8 @@ def _zero(model: nn.Module, options: Options) -> dict[str, Any]:
         "stage3_prefetch_bucket_size": largest if prefetches else 0,
         "stage3_param_persistence_threshold": 0,
     }
+    if prefetches:
+        zero["stage3_max_live_parameters"] = 2 * largest
     if options.strategy == Strategy.FULL:
         zero["stage3_max_reuse_distance"] = 0
     if options.cpu_offload:

@@ -23,6 +23,7 @@ CAPABILITIES = (
     Capability.LOAD_STATE_DICT,
     Capability.BROADCAST_LOAD,
     Capability.SHARDED_CHECKPOINT,
+    Capability.RESHARD_UNITS,
 )
 WORDING = {Situation.STATE_MISMATCH: Wording(RuntimeError, r"Error\(s\) in loading state_dict")}
 SHIMS = ("loading a plain model's state ends with refresh_fp32_params, as load_checkpoint does",)

@@ -64,7 +64,3 @@ def engine_for(model, optimizer=None, zero=None, mpu=None, **config):
 
 def master(weight):
     return deepspeed.utils.safe_get_full_fp32_param(weight)[0].item()
-
-
-def gradient(weight):
-    return deepspeed.utils.safe_get_full_grad(weight)[0].item()

@@ -67,16 +67,17 @@ def shards(sharded: Sharded, units: Iterable[str]) -> dict[str, Tensor]:
 
 def assert_divided(world: World, sharded: Sharded, unit: str, whole: Mapping[str, Tensor]) -> None:
     """Collective: the ranks' shards of `unit` hold each value of `whole` once, and only padding
-    besides. The order is free, so flat and per-parameter layouts both pass."""
+    besides. The order is free, so flat and per-parameter layouts both pass. So is the number of
+    zeros, since alignment can double a unit this small: `wrap.parameters_divided` bounds them."""
     __tracebackhide__ = True
     mine = [tensor.flatten() for tensor in copies(shards(sharded, [unit])).values()]
     ranks = world.gather(torch.cat([torch.empty(0), *mine]))
     held = torch.cat(ranks)
     values = torch.cat([tensor.detach().cpu().float().flatten() for tensor in whole.values()])
     what = f"the shards of unit {unit!r}, of sizes {[len(each) for each in ranks]},"
-    if len(held) - len(values) > (world.size - 1) * len(whole):
+    if held.count_nonzero() - len(values) > (world.size - 1) * len(whole):
         raise AssertionError(f"{what} hold more than its {len(values)} elements and padding")
-    if world.size > 1 and max(len(each) for each in ranks) >= len(values):
+    if world.size > 1 and max(int(each.count_nonzero()) for each in ranks) >= len(values):
         raise AssertionError(f"{what} leave all its {len(values)} elements on one rank")
     found = held[torch.isin(held, values)]
     assert_close(found.sort().values, values.sort().values, f"{what} must hold each value once")

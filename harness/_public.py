@@ -30,6 +30,7 @@ from fsdp_conformance.harness.probes.memory import Meter
 from fsdp_conformance.harness.probes.model import ModelProbe
 from fsdp_conformance.harness.probes.streams import RaceCheck, expose_races
 from fsdp_conformance.harness.probes.tensors import has_storage
+from fsdp_conformance.harness.search.space import Conditions, Space, searching
 from fsdp_conformance.harness.signals import NotRun, Refused
 from fsdp_conformance.harness.testcase import TestCase
 from fsdp_conformance.harness.wire import Collective
@@ -41,6 +42,7 @@ __all__ = [
     "Capability",
     "ClassPolicy",
     "Collective",
+    "Conditions",
     "ForwardProbe",
     "GradsFromStep",
     "Level",
@@ -63,6 +65,7 @@ __all__ = [
     "ShardedModule",
     "Situation",
     "SizePolicy",
+    "Space",
     "StateKind",
     "Strategy",
     "Summon",
@@ -84,6 +87,7 @@ __all__ = [
     "pairwise",
     "precondition",
     "record_collectives",
+    "searching",
     "sgd",
     "world_size",
 ]

@@ -16,6 +16,7 @@ from fsdp_conformance.harness.explain import command as explain
 from fsdp_conformance.harness.report import markdown
 from fsdp_conformance.harness.report.drafting import draft
 from fsdp_conformance.harness.report.model import Report, ReportError
+from fsdp_conformance.harness.search import command as fuzz
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, text, add_arguments, command in (
         ("new-adapter", "write a starting adapter", starter.add_arguments, starter.new_adapter),
         ("doctor", "check the machine and an adapter", doctor.add_arguments, doctor.doctor),
+        ("fuzz", "search for faults with generated scenarios", fuzz.add_arguments, fuzz.fuzz),
         ("explain", "say where your model's memory goes", explain.add_arguments, explain.explain),
     ):
         add_arguments(added := commands.add_parser(name, help=text))

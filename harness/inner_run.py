@@ -15,7 +15,7 @@ import pytest
 
 from fsdp_conformance.harness.report.model import Report
 
-_PASSED_ON = ("impl", "device", "backend", "world-size", "timeout", "seed")
+_PASSED_ON = ("impl", "device", "backend", "world-size", "timeout", "seed", "expect")
 
 
 def passed_on(options: argparse.Namespace) -> list[str]:

@@ -124,6 +124,8 @@ class Run:
 
     key: str
     tmp_path: str | None
+    example: str = ""
+    """For a test that is searched."""
 
 
 @dataclass(frozen=True)

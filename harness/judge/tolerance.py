@@ -11,6 +11,7 @@ from torch import Tensor
 from fsdp_conformance.harness.signals import HarnessError
 
 SINGLE = torch.finfo(torch.float32).eps
+ILL_CONDITIONED = "the case is too ill-conditioned to judge a library"
 LOOSEST = 0.25
 """A tolerance beyond this share of the largest value could hide a real fault."""
 
@@ -51,6 +52,6 @@ def tolerances(
         if not tolerance <= LOOSEST * largest:
             raise HarnessError(
                 f"the unsharded model's own error in {name} is {errors[name]:.2g}, against values "
-                f"of up to {largest:.2g}: the case is too ill-conditioned to judge a library"
+                f"of up to {largest:.2g}: {ILL_CONDITIONED}"
             )
     return allowed

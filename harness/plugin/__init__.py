@@ -27,6 +27,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "fsdp_clause(clause): set by @clause")
     config.addinivalue_line("markers", "fsdp_world_size(*sizes, min=1): the test's world sizes")
     config.addinivalue_line("markers", "fsdp_pairwise(factors): set by @pairwise")
+    config.addinivalue_line("markers", "fsdp_search(space, examples): set by @searching")
     if config.pluginmanager.has_plugin("fsdp-worker") or config.getoption("help"):
         return
     settings = read_settings(config)

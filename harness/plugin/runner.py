@@ -7,10 +7,11 @@ import importlib
 import os
 import re
 import shlex
+import shutil
 import sys
 import warnings
 from collections.abc import Generator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pytest
@@ -28,6 +29,7 @@ from fsdp_conformance.harness.pool.ranks import Rank
 from fsdp_conformance.harness.pool.template import TemplateError
 from fsdp_conformance.harness.processes import die_with_parent, item_key
 from fsdp_conformance.harness.report.model import CaseRecord
+from fsdp_conformance.harness.search.space import Space
 from fsdp_conformance.harness.status import FAULTS, IDLE, RED, Status
 
 REFUSED_FIXTURES = frozenset(
@@ -123,15 +125,30 @@ class Runner:
                 "so a test that takes fsdp_world cannot use it"
             )
             return Result(Outcome(Status.ERROR, problem))
+        if mark := case.get_closest_marker("fsdp_search"):
+            return self._search(case, **mark.kwargs)
+        return self._attempt(case)
+
+    def _search(self, case: Case, space: Space, examples: int) -> Result:
+        from fsdp_conformance.harness.search.engine import PLAN, Plan, Search
+
+        plan = self._config.stash.get(PLAN, Plan())
+        conditions = self._stage.conditions(case.size)
+        return Search(space, conditions, partial(self._attempt, case), plan).run(examples)
+
+    def _attempt(self, case: Case, example: str = "") -> Result:
         shared = None
-        if "tmp_path" in fixtures:
+        if "tmp_path" in case.test.fixturenames:
             factory = self._config._tmp_path_factory  # type: ignore[attr-defined]
             shared = str(factory.mktemp(re.sub(r"\W", "_", case.name)[:30]))
         try:
             pool = self._pool
         except TemplateError as error:
             return Result(Outcome(Status.ERROR, f"ranks cannot start: {error}"), fatal=True)
-        return pool.run(Run(item_key(case.test), shared), case.size)
+        result = pool.run(Run(item_key(case.test), shared, example), case.size)
+        if example and shared:
+            shutil.rmtree(shared, ignore_errors=True)  # A search would leave thousands.
+        return result
 
     def _apply_deviations(self, case: Case, outcome: Outcome) -> Outcome:
         clause = case.clause.id if case.clause else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import sys
 import tempfile
 import uuid
@@ -10,10 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from fsdp_conformance.harness.adapter.capabilities import NEED_AN_ACCELERATOR, Capability
+from fsdp_conformance.harness.clauses import catalogue
 from fsdp_conformance.harness.messages import Hello, Start
 from fsdp_conformance.harness.plugin.options import Settings
 from fsdp_conformance.harness.pool.template import Template, TemplateError
 from fsdp_conformance.harness.report.deviations import Deviation, DeviationError, load_deviations
+from fsdp_conformance.harness.search.space import Conditions
 
 
 class Stage:
@@ -63,6 +67,20 @@ class Stage:
             ]
         except DeviationError as error:
             raise pytest.UsageError(str(error)) from error
+
+    def conditions(self, size: int) -> Conditions:
+        """What generated examples must keep to at this world size."""
+        declared = frozenset(map(Capability, self.hello.implementation.capabilities))
+        idle = NEED_AN_ACCELERATOR if self.hello.target.device == "cpu" else frozenset()
+        clauses = [each.id for each in catalogue()]
+        deviating = frozenset(
+            clause
+            for entry in self.deviations
+            if entry.holds_at(size)
+            for glob in (*entry.clause, *entry.case)
+            for clause in fnmatch.filter(clauses, glob.partition("[")[0])
+        )
+        return Conditions(declared - idle, size, deviating)
 
     def say(self, text: str) -> None:
         """Tell the user at once what the run is waiting for."""

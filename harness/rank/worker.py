@@ -239,6 +239,11 @@ class Worker:
             pytest.fail("on the ranks, take tmp_path as an argument", pytrace=False)
         return Path(self._order.tmp_path)
 
+    def example(self) -> str:
+        if not (self._order and self._order.example):
+            pytest.fail("only a test under @searching has an fsdp_example", pytrace=False)
+        return self._order.example
+
 
 class _Fixtures:
     def __init__(self, worker: Worker) -> None:
@@ -251,3 +256,7 @@ class _Fixtures:
     @pytest.fixture
     def tmp_path(self) -> Path:
         return self._worker.shared_directory()
+
+    @pytest.fixture
+    def fsdp_example(self) -> str:
+        return self._worker.example()

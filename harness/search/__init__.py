@@ -1,0 +1,1 @@
+"""Cases whose examples are drawn in pytest's process, and played on the ranks."""

@@ -1,0 +1,178 @@
+"""Draw examples with Hypothesis, try each on the ranks, and shrink one that goes wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from random import Random
+from unittest import mock
+
+import pytest
+
+from fsdp_conformance.harness.judge.tolerance import ILL_CONDITIONED
+from fsdp_conformance.harness.pool.diagnosis import Outcome
+from fsdp_conformance.harness.pool.pool import Result
+from fsdp_conformance.harness.search.space import Conditions, Space
+from fsdp_conformance.harness.status import FAULTS, IDLE, Status
+
+_BATCH = 500
+"""Examples under one seed of a timed search."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    result: Result
+    test: str
+    minimal: bool
+    """Shrinking ran to its end."""
+
+    @property
+    def advice(self) -> str:
+        smallest = "A minimal scenario" if self.minimal else "The smallest scenario found in time"
+        return f"{smallest}, as a test to paste into a file and run:\n\n{self.test}"
+
+
+@dataclass
+class Tally:
+    """What a search has seen so far."""
+
+    passed: int = 0
+    undecided: Counter[str] = field(default_factory=Counter)
+    """Why examples showed nothing: the adapter refused them, or rounding drowned the result."""
+    findings: list[Finding] = field(default_factory=list)
+    avoided: list[str] = field(default_factory=list)
+    shrinking: bool = False
+
+    def __str__(self) -> str:
+        counts = f"{self.passed} scenarios passed, {self.undecided.total()} showed nothing"
+        return f"{counts}, {len(self.findings)} failure{'s' * (len(self.findings) != 1)} found"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How long to search. By default, for the test's own number of examples."""
+
+    seed: int = 0
+    seconds: float | None = None
+    most_findings: int = 1
+    shrink_seconds: float = 60
+    steer: bool = True
+    watch: Callable[[Tally], None] = lambda tally: None
+    """Called after each example and each finding."""
+
+
+PLAN: pytest.StashKey[Plan] = pytest.StashKey()
+
+
+class _Stop(BaseException):
+    """Hypothesis would take an `Exception` for a failure."""
+
+
+class Search:
+    def __init__(
+        self, space: Space, conditions: Conditions, attempt: Callable[[str], Result], plan: Plan
+    ) -> None:
+        self._space = space
+        self._conditions = conditions if plan.steer else replace(conditions, deviating=frozenset())
+        self._attempt = attempt
+        self._plan = plan
+        self._tally = Tally(avoided=space.avoided(self._conditions))
+        self._results: dict[str, Result] = {}
+        self._smallest = ""
+        self._broken: Result | None = None
+        self._end = self._deadline = time.monotonic() + (plan.seconds or math.inf)
+
+    def run(self, examples: int) -> Result:
+        plan, seeds = self._plan, Random(self._plan.seed)
+        with _scratch_home():
+            self._batch(_BATCH if plan.seconds else examples, seeds)
+            while plan.seconds and time.monotonic() < self._end and not self._is_over():
+                self._batch(_BATCH, seeds)
+        return self._conclude()
+
+    def _is_over(self) -> bool:
+        return bool(self._broken) or len(self._tally.findings) >= self._plan.most_findings
+
+    def _batch(self, examples: int, seeds: Random) -> None:
+        from hypothesis import Phase, Verbosity, errors, find, settings
+
+        tally, minimal = self._tally, False
+        self._smallest, self._deadline = "", self._end
+        options = settings(
+            max_examples=examples,
+            database=None,
+            deadline=None,
+            phases=(Phase.generate, Phase.shrink),
+            verbosity=Verbosity.quiet,
+        )
+        with contextlib.suppress(_Stop, errors.NoSuchExample):
+            strategy = self._space.examples(self._conditions)
+            self._smallest = find(strategy, self._goes_wrong, settings=options, random=seeds)
+            minimal = True
+        tally.shrinking = False
+        if self._smallest:
+            test = self._space.as_test(self._smallest, self._conditions.world_size)
+            if all(test != each.test for each in tally.findings):
+                tally.findings.append(Finding(self._results[self._smallest], test, minimal))
+                self._plan.watch(tally)
+
+    def _goes_wrong(self, example: str) -> bool:
+        if time.monotonic() > self._deadline:
+            raise _Stop
+        # Remembering also keeps a fault that comes and goes from confusing the shrinker.
+        if example not in self._results:
+            self._results[example] = result = self._attempt(example)
+            self._count(example, result)
+        if self._results[example].outcome.status not in FAULTS:
+            return False
+        if not self._tally.shrinking:
+            self._tally.shrinking = True
+            self._deadline = time.monotonic() + self._plan.shrink_seconds
+        self._smallest = min(filter(None, (example, self._smallest)), key=len)
+        return True
+
+    def _count(self, example: str, result: Result) -> None:
+        outcome = result.outcome
+        if outcome.status == Status.PASSED:
+            self._tally.passed += 1
+        elif outcome.status in IDLE:
+            self._tally.undecided[outcome.summary] += 1
+        elif ILL_CONDITIONED in outcome.summary:
+            self._tally.undecided[ILL_CONDITIONED] += 1
+        elif outcome.status not in FAULTS:
+            outcome.details += f"\n\n{self._space.as_test(example, self._conditions.world_size)}"
+            self._broken = result
+            raise _Stop
+        self._plan.watch(self._tally)
+
+    def _conclude(self) -> Result:
+        tally = self._tally
+        if self._broken:
+            return self._broken
+        if tally.findings:
+            first = tally.findings[0]
+            details = f"{first.result.outcome.details}\n\n{first.advice}".strip()
+            return replace(first.result, outcome=replace(first.result.outcome, details=details))
+        if not tally.passed:
+            nothing = Result(Outcome(Status.ERROR, "the time was up before the first scenario"))
+            return next(iter(self._results.values()), nothing)
+        steered = f"; steered around {', '.join(tally.avoided)}" if tally.avoided else ""
+        return Result(Outcome(Status.PASSED, f"{tally}{steered}"))
+
+
+@contextlib.contextmanager
+def _scratch_home() -> Iterator[None]:
+    """Keep Hypothesis's caches out of the user's folder."""
+    from hypothesis import configuration
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(configuration, "__hypothesis_home_directory", Path(folder), create=True),
+    ):
+        yield

@@ -1,0 +1,97 @@
+"""A model of any shape, built from a description."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from string import ascii_lowercase
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+@dataclass(frozen=True)
+class Node:
+    """One module. Its children are called `a`, `b` and so on."""
+
+    layer: Literal["linear", "scalar", "none"] = "linear"
+    """Its own parameters: a matrix and a bias, a single number, or none."""
+    unit: bool = False
+    children: tuple[Node, ...] = ()
+    frozen: bool = False
+    spare: bool = False
+    """It has one more parameter, which it never uses."""
+    twice: bool = False
+    """Its parent calls it twice."""
+    checkpoint: Literal["no", "plain", "reentrant"] = "no"
+    """How its parent checkpoints it."""
+
+    def named_children(self, path: str = "") -> Iterator[tuple[str, Node]]:
+        for name, child in zip(ascii_lowercase, self.children, strict=False):
+            yield f"{path}.{name}".lstrip("."), child
+
+    def walk(self, path: str = "") -> Iterator[tuple[str, Node]]:
+        """This node and all below it, with their paths."""
+        yield path, self
+        for inner, child in self.named_children(path):
+            yield from child.walk(inner)
+
+
+class Branch(nn.Module):
+    def __init__(self, node: Node, width: int, path: str) -> None:
+        super().__init__()
+        self._node, self._path = node, path
+        shapes = {
+            "linear": {"weight": (width, width), "bias": (width,)},
+            "scalar": {"weight": (1,)},
+            "none": {},
+        }[node.layer] | ({"spare": (width,)} if node.spare else {})
+        for name, shape in shapes.items():
+            value = (torch.rand(shape) + 0.5) * torch.randn(shape).sign() / shape[-1] ** 0.5
+            self.register_parameter(name, nn.Parameter(value, not node.frozen))
+        for inner, child in node.named_children(path):
+            self.add_module(inner.rpartition(".")[2], Branch(child, width, inner))
+
+    weight: nn.Parameter
+    bias: nn.Parameter
+
+    def forward(self, x: Tensor, skip: str = "") -> Tensor:
+        """`skip` is the path of a module to leave out."""
+        if self._node.layer == "linear":
+            x = nn.functional.linear(x, self.weight, self.bias)
+        elif self._node.layer == "scalar":
+            x = x * self.weight
+        x = x.tanh()
+        for path, node in self._node.named_children(self._path):
+            child = partial(self.get_submodule(path.rpartition(".")[2]), skip=skip)
+            for _ in range((path != skip) * (1 + node.twice)):
+                reentrant = node.checkpoint == "reentrant"
+                if node.checkpoint == "no" or (reentrant and not x.requires_grad):
+                    x = 0.5 * x + child(x)
+                else:
+                    x = 0.5 * x + checkpoint(child, x, use_reentrant=reentrant)
+        return x
+
+
+class Tree(Branch):
+    """The root. It adds a parameter that is always trained, and a buffer that counts forwards."""
+
+    offset: Tensor
+
+    def __init__(self, node: Node, width: int, input_grad: bool) -> None:
+        super().__init__(node, width, "")
+        self.gate = nn.Parameter(torch.rand(width) / 2 + 0.5)
+        self.register_buffer("offset", torch.zeros(width))
+        self._width, self._input_grad = width, input_grad
+
+    def forward(self, x: Tensor, skip: str = "") -> Tensor:
+        output = super().forward(x, skip) * self.gate + self.offset.to(x.dtype)
+        if self.training:
+            self.offset += 1 / 64
+        return output
+
+    def batch(self, generator: torch.Generator) -> tuple[Tensor]:
+        return (torch.randn(4, self._width, generator=generator).requires_grad_(self._input_grad),)

@@ -1,0 +1,37 @@
+"""Generated scenarios: a model, a wrapping, options and steps. Pasted tests import these names."""
+
+from fsdp_conformance.models.trees import Node
+from fsdp_conformance.suites.scenarios.language import (
+    Accumulate,
+    Action,
+    Backward,
+    Clip,
+    Discard,
+    Evaluate,
+    Forward,
+    Freeze,
+    Load,
+    Save,
+    Scenario,
+    Step,
+    Summon,
+)
+from fsdp_conformance.suites.scenarios.playing import play
+
+__all__ = [
+    "Accumulate",
+    "Action",
+    "Backward",
+    "Clip",
+    "Discard",
+    "Evaluate",
+    "Forward",
+    "Freeze",
+    "Load",
+    "Node",
+    "Save",
+    "Scenario",
+    "Step",
+    "Summon",
+    "play",
+]

@@ -13,7 +13,7 @@ from fsdp_conformance.harness import Precision
 SHIMS = (
     "without mixed precision main_params_dtype is None, so that the shards are not kept twice",
     "with it the parameters are cast first, as the library expects, and the masters start from "
-    "the uncast values through get_high_precision_init_val; main_grads_dtype is that of the masters",
+    "the uncast values through get_high_precision_init_val; main_grads_dtype is the masters'",
 )
 
 

@@ -12,7 +12,6 @@ share = 4 * 4 * 64 * 64 / size
 before = torch.cuda.memory_allocated()
 torch.cuda.reset_peak_memory_stats()
 optimize(model, lr=0.1)
-print(
-    f"building plain SGD takes {(torch.cuda.max_memory_allocated() - before) / share:.1f} more shares"
-)
+more = (torch.cuda.max_memory_allocated() - before) / share
+print(f"building plain SGD takes {more:.1f} more shares")
 finish()

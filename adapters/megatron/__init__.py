@@ -108,7 +108,8 @@ def _configure(wrapper: Any, recipe: Recipe) -> None:
     """Settings of `DistributedDataParallelConfig` that `fully_shard_model` does not take."""
     if dist.get_backend(recipe.group) == "gloo":
         wrapper.ddp_config.gradient_reduce_div_fusion = False
-    units = [m for m in wrapper.modules() if isinstance(m, tuple(wrapper.fsdp_unit_modules))]
+    kinds: tuple[type[nn.Module], ...] = tuple(wrapper.fsdp_unit_modules)
+    units = [m for m in wrapper.modules() if isinstance(m, kinds)]
     mean = sum(p.numel() for unit in units for p in unit.parameters()) // max(len(units), 1)
     # What the library derives from `suggested_communication_unit_size`.
     size = 0 if recipe.options.prefetch == Prefetch.OFF else max(mean, 2)

@@ -19,6 +19,7 @@ from fsdp_conformance.harness import (
     clause,
 )
 from fsdp_conformance.models import Dense, Nested, WithExtras
+from fsdp_conformance.models.dense import Stage
 from fsdp_conformance.suites._cases import cases, each_optimizer
 from fsdp_conformance.suites._checks import assert_divided, require_ranks_differ, weights
 from fsdp_conformance.suites._units import owned, wrap_inner
@@ -89,7 +90,7 @@ def test_unit_refused(fsdp_world: World, unit: str) -> None:
 
 
 @clause("ignored.stay_local", Level.OPTIONAL, needs=[IGNORED])
-@cases("units", listed=Nested.UNITS, policy=ClassPolicy((Dense,)))
+@cases("units", listed=Nested.UNITS, policy=ClassPolicy((Dense,)), stages=ClassPolicy((Stage,)))
 @each_place
 def test_stay_local(
     fsdp_world: World, ignored: Sequence[str], units: Sequence[str] | Policy

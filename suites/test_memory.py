@@ -273,3 +273,21 @@ def test_saving_grows(fsdp_world: World) -> None:
     savings = [saving(DEPTHS[0], pair), saving(DEPTHS[1], pair), saving(DEPTHS[1], world.group)]
 
     assert savings[0] < savings[1] < savings[2], f"the savings must grow, but are {savings}"
+
+
+@clause(
+    "memory.summon_offload", Level.RECOMMENDED, needs=[Capability.SUMMON, Capability.SUMMON_OFFLOAD]
+)
+def test_summon_offload(fsdp_world: World) -> None:
+    """While a summon has the whole parameters on the CPU, the device should not hold them too.
+    Working buffers of the size of two units are allowed for."""
+    world, depth, width = fsdp_world, 8, 127
+    meter = Meter(world.device)
+    sharded = world.shard(world.recipe(lambda: Stack(depth, width), Stack.units(depth)))
+    before = meter.held()
+
+    with world.summon(sharded, offload_to_cpu=True):
+        growth = meter.held() - before
+
+    limit = 2 * 4 * width * (width + 1)
+    assert growth <= limit, f"in the summon the device holds {growth} bytes more, over {limit}"

@@ -35,6 +35,7 @@ from fsdp_conformance.suites._checks import (
     require_ranks_differ,
     weights,
 )
+from fsdp_conformance.suites._gradients import SYNC, train_accumulating
 from fsdp_conformance.suites._stepping import SLACK, StepProbe, assert_each_once, assert_shared_out
 from fsdp_conformance.suites._units import owned, owner, wrap_all
 
@@ -332,7 +333,8 @@ def test_subgroup(fsdp_world: World, optimizer: OptimizerFactory) -> None:
 @each_optimizer
 def test_experts(fsdp_world: World, optimizer: OptimizerFactory) -> None:
     """A unit in a group of one rank may differ by rank in size and values. It must get that rank's
-    gradient alone, while the units around it are averaged over all, even on a busy device."""
+    gradient alone, while the units around it are averaged over all, even on a busy device and over
+    several backward passes."""
     world = fsdp_world
     alone = {"block.expert": world.subgroup([[rank] for rank in range(world.size)])}
     recipe = world.recipe(
@@ -347,3 +349,4 @@ def test_experts(fsdp_world: World, optimizer: OptimizerFactory) -> None:
     experts = owned(trial.reference.masters, "block.expert", Experts.UNITS)
     require_ranks_differ(world, experts, "the experts")
     trial.train(3)
+    train_accumulating(trial, SYNC, SYNC)

@@ -67,6 +67,17 @@ class Tied(Chain):
         super().__init__(7, Dense(7, 5), nn.Sequential(first, Dense(5, 5), last), Dense(5, 3))
 
 
+class Aliased(Dense):
+    """Holds its weight under a second name, and uses both."""
+
+    def __init__(self) -> None:
+        super().__init__(5, 5)
+        self.alias = self.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x @ self.alias)
+
+
 class Experts(nn.Module):
     """Shared layers around an expert, whose width and weights depend on `index`."""
 

@@ -26,7 +26,7 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Dense, Hollow, Nested
 from fsdp_conformance.models.dense import Stage
-from fsdp_conformance.models.layouts import Experts, Gaps, Tied, Tiny, Wide
+from fsdp_conformance.models.layouts import Aliased, Chain, Experts, Gaps, Tied, Tiny, Wide
 from fsdp_conformance.models.transformer import Transformer
 from fsdp_conformance.suites._cases import cases, each_optimizer, each_strategy
 from fsdp_conformance.suites._checks import (
@@ -296,6 +296,14 @@ def test_tied_parameters(fsdp_world: World, layout: Layout, optimizer: Optimizer
     """A parameter or module that occurs twice in one unit must stay one: it must get the sum of
     the gradients of its uses, be stepped once, and appear in the state under both names."""
     fsdp_world.trial(fsdp_world.recipe(*layout, optimizer=optimizer)).train(3)
+
+
+@clause("wrap.aliased_parameter", Level.RECOMMENDED)
+def test_aliased_parameter(fsdp_world: World) -> None:
+    """A parameter that one module holds under two names should be whole under both, and should
+    stay one."""
+    recipe = fsdp_world.recipe(lambda: Chain(7, Dense(7, 5), Aliased(), Dense(5, 3)), ["1"])
+    fsdp_world.trial(recipe).train(2)
 
 
 @clause("wrap.tied_across_units", Level.RECOMMENDED)

@@ -3,7 +3,8 @@
 import contextlib
 
 import torch
-from planting import caught_by, on_last_rank
+import torch.distributed as dist
+from planting import caught_by, modelled_on, on_last_rank
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._flat_param import FlatParamHandle
@@ -30,6 +31,7 @@ def one_held_element_is_lost(patch):
             held(handle)[0] = 0
 
 
+@modelled_on("https://github.com/deepspeedai/DeepSpeed/issues/1800")
 @caught_by("accumulate.master_precision", "full", "expected 2050, got 2048")
 def the_sum_is_rounded(patch):
     """Held gradients pass through the low precision."""
@@ -39,10 +41,11 @@ def the_sum_is_rounded(patch):
         held(handle).copy_(held(handle).bfloat16())
 
 
+@modelled_on("https://github.com/NVIDIA/Megatron-LM/pull/3023")
 @caught_by("accumulate.no_sync", "full-bf16", WRONG)
 @caught_by("accumulate.no_sync_offload", "grad-op-fp32", WRONG)
 def local_gradients_are_averaged(patch):
-    """What was accumulated without sync counts half."""
+    """What was accumulated without sync is divided by the number of ranks twice."""
 
     @patch.around(FSDP, "no_sync")
     @contextlib.contextmanager
@@ -50,7 +53,7 @@ def local_gradients_are_averaged(patch):
         with original(root):
             yield
         for weight in root.parameters():
-            weight.grad.mul_(0.5)
+            weight.grad.div_(root.world_size)
 
 
 @caught_by("accumulate.changing_parameters", "synced-fp32-fewer", WRONG + r".*b\.w")
@@ -72,3 +75,25 @@ def evaluation_clears_gradients(patch):
         evaluating = not torch.is_grad_enabled() and handle._training_state.name == "FORWARD"
         if evaluating and handle.flat_param.grad is not None:
             handle.flat_param.grad.zero_()
+
+
+@modelled_on("https://github.com/NVIDIA/Megatron-LM/pull/3023")
+@caught_by("accumulate.sums", "sgd-nested", WRONG)
+def the_held_sum_is_divided_again(patch):
+    """Each reduction divides what earlier ones left by the number of ranks once more."""
+
+    @patch.before(_runtime_utils, "_accumulate_sharded_grad")
+    def _(state, handle, grad):
+        if held(handle) is not None:
+            held(handle).div_(state.world_size)
+
+
+@modelled_on("https://github.com/NVIDIA/Megatron-LM/issues/6660")
+@caught_by("wrap.experts", "sgd", WRONG)
+def a_group_of_one_doubles_its_sum(patch):
+    """In a unit that one rank of several has to itself, each backward doubles the held gradient."""
+
+    @patch.before(FlatParamHandle, "prepare_gradient_for_backward")
+    def _(handle):
+        if handle.world_size == 1 < dist.get_world_size() and handle.flat_param.grad is not None:
+            handle.flat_param.grad.mul_(2)

@@ -1,14 +1,17 @@
 """Faults in clipping."""
 
+import math
+
 import torch
 import torch.distributed as dist
-from planting import caught_by, on_last_rank
+from planting import caught_by, modelled_on, on_last_rank
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_sharded_data_parallel as module
 
 CLIP = "clip_grad_norm_"
 
 
+@modelled_on("https://github.com/pytorch/pytorch/issues/72548")
 @caught_by("clip.norm_and_result", "l1-full", "wrong gradient norm")
 @caught_by("clip.not_finite", "inf", "although a gradient is infinite")
 def each_rank_clips_by_its_own_shards(patch):
@@ -59,6 +62,7 @@ def frozen_weights_count(patch):
         return norm
 
 
+@modelled_on("https://github.com/ByteDance-Seed/VeOmni/issues/184")
 @caught_by("hybrid.clip", "l1", "wrong gradient norm.*exactly 2×")
 def replicas_count_again(patch):
     """The norm is summed over the whole world."""
@@ -66,3 +70,25 @@ def replicas_count_again(patch):
     @patch.around(module, "_get_grad_norm")
     def _(original, parameters, norm, *args):
         return original(parameters, norm, *args) * (dist.get_world_size() / 2) ** (1 / norm)
+
+
+@modelled_on("https://github.com/pytorch/pytorch/pull/88955")
+@caught_by("clip.norm_and_result", "l1-no-shard", "wrong gradient norm.*exactly 2×")
+def unsharded_gradients_count_on_every_rank(patch):
+    """Without sharding, the ranks' equal norms are still added up."""
+
+    @patch.around(FSDP, CLIP)
+    def _(original, root, limit, norm):
+        copies = 1 if root._handle.uses_sharded_strategy else root.world_size ** (1 / norm)
+        return original(root, limit / copies, norm) * copies
+
+
+@modelled_on("https://github.com/meta-pytorch/torchrec/pull/3199")
+@caught_by("clip.norm_and_result", "inf-full", "wrong gradient norm")
+def the_infinity_norm_is_always_one(patch):
+    """The largest element is raised to the power of one over infinity."""
+
+    @patch.around(module, "_get_grad_norm")
+    def _(original, parameters, norm, *args):
+        found = original(parameters, norm, *args)
+        return found ** (1 / norm) if norm == math.inf else found

@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from planting import caught_by, on_last_rank
+from planting import caught_by, modelled_on, on_last_rank
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._flat_param import FlatParamHandle
@@ -54,3 +54,15 @@ def one_rank_has_a_group_of_its_own(patch):
         groups[:] = groups or [dist.new_group([dist.get_world_size() - 1])]
         if on_last_rank():
             dist.all_reduce(x.new_zeros(1), group=groups[0])
+
+
+@modelled_on("https://github.com/pytorch/pytorch/issues/105635")
+@caught_by("comm.checkpointing", "around", GATHERED)
+def recomputation_gathers_again(patch):
+    """A forward that checkpointing repeats gathers a unit which backward has just gathered."""
+
+    @patch.before(_runtime_utils, "_pre_forward")
+    def _(state, handle, *args):
+        if handle and handle._training_state.name == "BACKWARD_PRE":
+            shard = handle.flat_param._local_shard
+            dist.all_gather_into_tensor(shard.repeat(state.world_size), shard)

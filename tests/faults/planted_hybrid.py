@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed as dist
-from planting import caught_by, on_last_rank
+from planting import caught_by, modelled_on, on_last_rank
 from torch.distributed.fsdp import FSDPModule, _init_utils, _runtime_utils
 
 from fsdp_conformance.adapters.torch_like import TorchLikeSharded
@@ -39,6 +39,7 @@ def replicas_drift_by_a_rounding(patch):
             first.copy_(torch.nextafter(first, first + 1))
 
 
+@modelled_on("https://github.com/NVIDIA/Megatron-LM/pull/7186")
 @caught_by("hybrid.no_replica_sync", "fp32", "wrong gradients", impl=FSDP2)
 def postponed_gradients_are_dropped(patch):
     """What awaited the all-reduce is forgotten when it is switched on again."""
@@ -50,6 +51,7 @@ def postponed_gradients_are_dropped(patch):
                 module._get_fsdp_state()._fsdp_param_group._partial_reduce_output = None
 
 
+@modelled_on("https://github.com/pytorch/pytorch/pull/108331")
 @caught_by("hybrid.sync", "", "wrong state after 0 steps")
 def sync_stays_within_a_replica(patch):
     """Each replica starts from its own first rank."""
@@ -71,3 +73,16 @@ def only_the_first_replica_loads(patch):
         if dist.get_rank() >= 2:
             for weight, old in zip(sharded.module.parameters(), before, strict=True):
                 weight.detach().copy_(old)
+
+
+@modelled_on("https://github.com/pytorch/pytorch/pull/178569")
+@caught_by("hybrid.sync", "", "wrong state after 0 steps: offset")
+def buffers_are_synced_in_one_direction(patch):
+    """The first of two broadcasts marks the buffers as done, and the second passes them over."""
+    seen = set()
+
+    @patch.before(_init_utils, "_sync_module_params_and_buffers")
+    def _(module, parameters, group):
+        for buffer in module.buffers() if module in seen else ():
+            setattr(buffer, _init_utils.FSDP_SYNCED, True)
+        seen.add(module)

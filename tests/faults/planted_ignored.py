@@ -1,9 +1,9 @@
 """Faults in leaving ignored modules alone."""
 
 import torch.distributed as dist
-from planting import caught_by, on_last_rank
+from planting import caught_by, modelled_on, on_last_rank
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import _init_utils, _runtime_utils
+from torch.distributed.fsdp import _init_utils, _runtime_utils, _wrap_utils
 
 
 @caught_by("ignored.differ_by_rank", "root-untold-adam", r"wrong gradients.*block\.1\.1\.")
@@ -55,3 +55,13 @@ def state_dict_copies_an_ignored_parameter(patch):
         if unit._is_root and on_last_rank():
             state["inner.entry.bias"] = state["inner.entry.bias"].clone()
         return state
+
+
+@modelled_on("https://github.com/pytorch/pytorch/issues/104258")
+@caught_by("ignored.stay_local", "in-unit-stages", r"inner\.entry")
+def inner_units_are_not_told_what_to_ignore(patch):
+    """Only the root of a policy leaves the ignored parameters alone."""
+
+    @patch.before(_wrap_utils, "_auto_wrap")
+    def _(root, policy, modules, parameters, inner_arguments, wrapper):
+        inner_arguments["ignored_states"] = None

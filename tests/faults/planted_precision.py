@@ -3,7 +3,7 @@
 import dataclasses
 
 import torch
-from planting import caught_by, on_last_rank
+from planting import caught_by, modelled_on, on_last_rank
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
@@ -17,6 +17,7 @@ def change_policy(patch, change):
         original(unit, module, mixed_precision=policy, **arguments)
 
 
+@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/8066")
 @caught_by("precision.forward_dtypes", "param-bf16-reduce-none-buffer-none", "the buffer in forw")
 def buffers_follow_the_parameters(patch):
     """Buffers are cast although no buffer dtype is given."""
@@ -33,6 +34,7 @@ def one_element_is_rounded_wrongly(patch):
             handle.flat_param._mp_shard[0] *= 1 + 2**-7
 
 
+@modelled_on("https://github.com/pytorch/pytorch/issues/190626")
 @caught_by("precision.wire_dtypes", "param-fp16-reduce-fp32", "must be reduced in torch.float32")
 def reduce_dtype_is_dropped(patch):
     """Gradients are always reduced in the parameters' dtype."""
@@ -81,18 +83,21 @@ def integer_inputs_are_narrowed(patch):
         return args, kwargs
 
 
+@modelled_on("https://github.com/pytorch/pytorch/pull/76642")
 @caught_by("precision.resnet50", "", "batch norms are no units of their own")
 def sync_batch_norm_is_not_exempt(patch):
     """Only `BatchNorm2d` keeps its precision."""
     change_policy(patch, lambda policy: {"_module_classes_to_ignore": (nn.BatchNorm2d,)})
 
 
+@modelled_on("https://github.com/pytorch/pytorch/issues/75478")
 @caught_by("precision.batch_norm_training", "fp16-local", r"must have torch\.float32")
 def batch_norm_is_not_exempt(patch):
     """Batch norms compute in the low precision."""
     change_policy(patch, lambda policy: {"_module_classes_to_ignore": ()})
 
 
+@modelled_on("https://github.com/facebookresearch/fairscale/issues/442")
 @caught_by("precision.running_statistics", "fp16-synced", "wrong running statistics.*running_var")
 def running_variance_is_rounded(patch):
     """On the last rank, running variances keep their dtype but pass through fp16."""
@@ -102,3 +107,43 @@ def running_variance_is_rounded(patch):
         for name, buffer in module.named_buffers():
             if name.endswith("running_var") and on_last_rank():
                 buffer.copy_(buffer.to(torch.float16))
+
+
+@modelled_on("https://github.com/deepspeedai/DeepSpeed/issues/2071")
+@caught_by("precision.wire_dtypes", "param-bf16-reduce-none", "must be reduced in torch.bfloat16")
+def low_precision_always_travels_as_fp16(patch):
+    """Without a dtype for the reduction, bf16 gradients are reduced in fp16."""
+    change_policy(patch, lambda policy: {"reduce_dtype": policy.reduce_dtype or torch.float16})
+
+
+@modelled_on("https://github.com/pytorch/pytorch/pull/90921")
+@caught_by("precision.casts_inputs", "bf16-positional", "wrong input gradient")
+def the_cast_cuts_inputs_from_the_graph(patch):
+    """The root casts its inputs without gradients, so nothing before the model trains."""
+
+    @patch.around(_runtime_utils, "_root_cast_forward_input")
+    def _(original, *arguments):
+        with torch.no_grad():
+            return original(*arguments)
+
+
+@modelled_on("https://github.com/Lightning-AI/pytorch-lightning/pull/21586")
+@caught_by("precision.training", "bf16-same-full-resident-sgd", "wrong state")
+def masters_start_out_rounded(patch):
+    """The weights pass through the low precision on their way into the shards."""
+
+    @patch.after(FlatParamHandle, "shard")
+    def _(handle):
+        handle.flat_param.data.copy_(handle.flat_param.data.to(handle._fwd_bwd_param_dtype))
+
+
+@modelled_on("https://github.com/NVIDIA/Megatron-LM/pull/6336")
+@caught_by("precision.training", "bf16-same-full-resident-sgd", "wrong output after 1 step")
+def low_precision_weights_are_never_refreshed(patch):
+    """The masters train, and forward goes on with the copy that it made first."""
+    first = {}
+
+    @patch.after(FlatParamHandle, "_use_low_precision_shard")
+    def _(handle):
+        shard = handle.flat_param._mp_shard
+        shard.copy_(first.setdefault(handle, shard.clone()))

@@ -2,10 +2,12 @@
 
 import torch
 import torch.distributed as dist
-from planting import caught_by, on_last_rank
+from planting import caught_by, modelled_on, on_last_rank
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _optim_utils, _state_dict_utils
+
+from fsdp_conformance.adapters.torch_like import TorchLikeSharded
 
 READ = "_full_post_state_dict_hook"
 LOADED = "_full_post_load_state_dict_hook"
@@ -21,6 +23,7 @@ def moments(optimizer, key):
     return [state[key] for state in optimizer.state.values() if key in state]
 
 
+@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/3033")
 @caught_by("state.full", "tied", r"wrong state before any step: echo\.weight is missing")
 @caught_by("state.into_plain_model", "tied", r"echo\.weight is missing")
 def tied_weights_appear_once(patch):
@@ -61,6 +64,7 @@ def reading_spoils_the_coming_backward(patch):
         unit._gradient_postdivide_factor = unit._gradient_predivide_factor = 1.0
 
 
+@modelled_on("https://github.com/facebookresearch/fairscale/issues/844")
 @caught_by("state.rank0_only", "plain", "only rank 0 may get parameters")
 def rank0_only_is_ignored(patch):
     """Every rank gets the state."""
@@ -83,6 +87,7 @@ def loading_changes_the_last_bits(patch):
             nudge(unit._flat_param._local_shard[:-1])
 
 
+@modelled_on("https://github.com/pytorch/pytorch/issues/126285")
 @caught_by("state.load_mismatch", "extra", "STATE_MISMATCH.*got no error")
 def loading_is_not_strict(patch):
     """Keys that do not fit are passed over."""
@@ -92,6 +97,7 @@ def loading_is_not_strict(patch):
         return original(unit, state, strict=False)
 
 
+@modelled_on("https://github.com/huggingface/accelerate/pull/3921")
 @caught_by("state.load_from_rank0", "plain", "wrong (output|state)", impl="torch-fsdp2")
 def broadcast_misses_a_buffer(patch):
     """The last rank keeps one buffer of its own."""
@@ -149,6 +155,7 @@ def one_moment_is_lost(patch):
         nudge(moments(optimizer, "exp_avg")[0][:3], 0)
 
 
+@modelled_on("https://github.com/pytorch/torchtitan/pull/4598")
 @caught_by("state.resume_settings", "whole", "wrong (output|state)")
 def settings_are_not_loaded(patch):
     """The last group keeps the learning rate that it was built with."""
@@ -160,6 +167,7 @@ def settings_are_not_loaded(patch):
         optimizer.param_groups[-1]["lr"] = rate
 
 
+@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/4396")
 @caught_by("state.roll_back", "whole", "wrong optimizer state after loading: step of")
 def step_counts_are_kept(patch):
     """An optimizer that has state keeps its own step counts."""
@@ -182,6 +190,7 @@ def saving_rounds_a_moment(patch):
             moment.mul_(1 + 2**-21)
 
 
+@modelled_on("https://github.com/pytorch/pytorch/issues/164929")
 @caught_by("state.saving_before_first_step", "whole-adam", "wrong state after 1 step")
 def saving_takes_a_step(patch):
     """An optimizer without state is given some by a step on zero gradients."""
@@ -191,10 +200,39 @@ def saving_takes_a_step(patch):
         helpers._init_optim_state(optimizer)
 
 
+@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/1146")
 @caught_by("state.sharded_model_only", "trained", r"wrong state after loading: calls")
 def sharded_load_misses_a_buffer(patch):
-    """On every rank but the first, the counter is loaded one too high."""
+    """On every rank but the first, the counter keeps the value that it had."""
 
-    @patch.around(helpers, "set_model_state_dict")
-    def _(original, model, state):
-        original(model, state | ({"calls": state["calls"] + 1} if dist.get_rank() else {}))
+    @patch.around(TorchLikeSharded, "load_shards")
+    def _(original, sharded, *args, **kwargs):
+        own = sharded.module.calls.clone()
+        original(sharded, *args, **kwargs)
+        if dist.get_rank():
+            sharded.module.calls.copy_(own)
+
+
+@modelled_on("https://github.com/huggingface/transformers/pull/23111")
+@caught_by("state.resume_whole", "adam-full-fp32-resident", "wrong optimizer state after loading")
+def all_ranks_resume_with_the_first_ranks_moments(patch):
+    """Each rank loads rank 0's shard of the optimizer's state."""
+
+    @patch.after(torch.optim.Optimizer, "load_state_dict")
+    def _(optimizer, state_dict):
+        for moment in moments(optimizer, "exp_avg") + moments(optimizer, "exp_avg_sq"):
+            dist.broadcast(moment, 0)
+
+
+@modelled_on("https://github.com/facebookresearch/fairscale/issues/704")
+@caught_by("precision.buffer_updates", "buffer-bf16", "torch.float32")
+def buffers_are_saved_in_low_precision(patch):
+    """A state dict has the parameters in full precision, and the buffers as forward uses them."""
+
+    @patch.after(_state_dict_utils, READ)
+    def _(module, unit, state, prefix):
+        dtype = unit.mixed_precision.buffer_dtype
+        for name, buffer in module.named_buffers():
+            key = prefix + name.replace("_fsdp_wrapped_module.", "")
+            if dtype and key in state and buffer.is_floating_point():
+                state[key] = state[key].to(dtype)

@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from planting import caught_by
+from planting import caught_by, modelled_on
 from torch.distributed.fsdp import _runtime_utils
 
 RACE = "stream race.*does not wait for"
@@ -51,12 +51,14 @@ def the_gather_does_not_wait_for_new_weights(patch):
     patch.skip(_runtime_utils, "_wait_for_computation_stream")
 
 
+@modelled_on("https://github.com/pytorch/pytorch/pull/180666")
 @caught_by("stream.offload", "fp32", "stream race.*on the host")
 def the_optimizer_does_not_wait_for_the_copy(patch):
     """The host reads gradients that are still on their way."""
     drop_waits(patch, "_post_backward_final_callback", method="synchronize")
 
 
+@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/7965")
 @caught_by("stream.no_sync", "fp32", REUSE)
 @caught_by("stream.training", "plain", REUSE)
 def streams_are_not_recorded(patch):
@@ -64,6 +66,7 @@ def streams_are_not_recorded(patch):
     patch.skip(_runtime_utils, "_no_dispatch_record_stream")
 
 
+@modelled_on("https://github.com/facebookresearch/fairscale/issues/623")
 @caught_by("stream.prefetch_overlaps", "backward", "0 gathers can overlap")
 def compute_waits_for_the_prefetch(patch):
     """The next unit is gathered early, and the current one then waits for that too."""
@@ -71,3 +74,25 @@ def compute_waits_for_the_prefetch(patch):
     @patch.after(_runtime_utils, "_prefetch_handle")
     def _(state, *args):
         torch.sim.current_stream().wait_stream(state._unshard_stream)
+
+
+@modelled_on("https://github.com/pytorch/pytorch/pull/73314")
+@caught_by("stream.summon", "writeback-resident", RACE + ".*gather")
+def summon_does_not_wait_for_its_gather(patch):
+    """A summon gathers on the side stream, and hands the parameters out at once."""
+
+    @patch.around(_runtime_utils, "_unshard")
+    def _(original, state, handle, stream, copy_stream):
+        if handle._training_state.name == "SUMMON_FULL_PARAMS":
+            state._unshard_stream.wait_stream(stream)
+            stream = copy_stream = state._unshard_stream
+        original(state, handle, stream, copy_stream)
+
+
+@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/7898")
+@caught_by("stream.training", "plain", RACE)
+def the_reduction_does_not_wait_for_backward(patch):
+    """Gradients are reduced while they are still being computed."""
+    patch.rewrite(
+        _runtime_utils._post_backward_hook, "state._post_backward_stream.wait_stream", "id"
+    )

@@ -3,7 +3,7 @@
 from contextlib import contextmanager, nullcontext
 
 import torch
-from planting import caught_by, on_last_rank
+from planting import caught_by, modelled_on, on_last_rank
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils, _unshard_param_utils
 from torch.distributed.fsdp._common_utils import TrainingState
@@ -35,6 +35,7 @@ def last_summoned_element_is_off(patch):
     inside_summon(patch, lambda units: on_last_rank() and units[-1]._flat_param.data[-1].add_(1e-6))
 
 
+@modelled_on("https://github.com/facebookresearch/fairscale/issues/445")
 @caught_by("summon.destination", "everywhere-mixed", "in the summon.*elements differ")
 def summon_rounds_to_low_precision(patch):
     """Under mixed precision the summoned values have the right dtype, but were rounded."""
@@ -144,6 +145,7 @@ def exception_skips_resharding(patch):
         abandoned.pop().__exit__(None, None, None)
 
 
+@modelled_on("https://github.com/pytorch/pytorch/issues/149029")
 @caught_by("summon.resting_state", "plain", "wrong modules are gathered after forward")
 def inner_units_stay_gathered(patch):
     """No unit is freed after forward."""
@@ -165,6 +167,7 @@ def summon_frees_the_gathered_root(patch):
         module._handle._free_unsharded_flat_param()
 
 
+@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/8168")
 @caught_by("summon.keeps_state", "after-backward-rank0-mixed", r"holds \d+ bytes more")
 def summon_keeps_a_hidden_copy(patch):
     """The full-precision copy is never freed, and no module refers to it."""
@@ -175,6 +178,7 @@ def summon_keeps_a_hidden_copy(patch):
             original(handle)
 
 
+@modelled_on("https://github.com/pytorch/pytorch/issues/74494")
 @caught_by("summon.names", "bare-recurse", "named_buffers must list")
 def buffer_names_keep_the_wrapper(patch):
     """Buffers are listed under the wrappers' own paths."""
@@ -201,3 +205,17 @@ def nothing_is_sharded(patch):
     def _(original, unit, module, **arguments):
         strategy = torch.distributed.fsdp.ShardingStrategy.NO_SHARD
         original(unit, module, sharding_strategy=strategy, **arguments)
+
+
+@modelled_on("https://github.com/pytorch/pytorch/issues/83076")
+@caught_by("memory.summon_offload", "", "the device holds")
+def offloaded_summon_also_stays_on_the_device(patch):
+    """With `offload_to_cpu`, the gathered parameters are copied, and not moved."""
+
+    @patch.around(FlatParamHandle, "to_cpu")
+    @contextmanager
+    def _(original, handle):
+        on_device = handle.flat_param.detach().clone()
+        with original(handle):
+            yield
+        del on_device

@@ -54,6 +54,7 @@ def sync_misses_frozen_parameters(patch):
         original(module, [each for each in parameters if each.requires_grad], group)
 
 
+@modelled_on("https://github.com/huggingface/transformers/pull/45662")
 @caught_by("sync.within_group", "", "wrong buffers after wrapping")
 def sync_uses_the_default_group(patch):
     """The unit's own process group is not used."""

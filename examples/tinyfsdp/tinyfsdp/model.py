@@ -35,7 +35,7 @@ class ShardedModel:
         self.module = module
         self._shared = Shared(group, device, param_dtype, reduce_dtype, Streams(device))
         self.units: dict[str, Unit] = {}
-        for path in sorted({*units, ""}, key=len, reverse=True):  # Inner ones come first.
+        for path in sorted({*units, ""}, reverse=True):  # Inner ones come first.
             part = module.get_submodule(path)
             self.units[path] = unit = Unit(part, self._shared)
             part.forward = partial(call, unit, part.forward)

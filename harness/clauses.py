@@ -39,6 +39,7 @@ AREAS = {
     "stream": "Ordering among a device's streams. A *race* is a pair of accesses to one byte, one "
     "a write, that no wait orders, or memory that can be reused while a stream still needs it. "
     "`sim` checks the ordering; on GPUs, delays make races show as wrong results.",
+    "generated": "Models, options and sequences of steps that are drawn at random.",
 }
 """In the specification's order."""
 

@@ -61,7 +61,7 @@ class Plan:
     seed: int = 0
     seconds: float | None = None
     most_findings: int = 1
-    shrink_seconds: float = 60
+    shrink_seconds: float = 120
     steer: bool = True
     watch: Callable[[Tally], None] = lambda tally: None
     """Called after each example and each finding."""
@@ -84,9 +84,8 @@ class Search:
         self._plan = plan
         self._tally = Tally(avoided=space.avoided(self._conditions))
         self._results: dict[str, Result] = {}
-        self._smallest = ""
         self._broken: Result | None = None
-        self._end = self._deadline = time.monotonic() + (plan.seconds or math.inf)
+        self._end = time.monotonic() + (plan.seconds or math.inf)
 
     def run(self, examples: int) -> Result:
         plan, seeds = self._plan, Random(self._plan.seed)
@@ -100,42 +99,49 @@ class Search:
         return bool(self._broken) or len(self._tally.findings) >= self._plan.most_findings
 
     def _batch(self, examples: int, seeds: Random) -> None:
+        """Draw until one goes wrong."""
         from hypothesis import Phase, Verbosity, errors, find, settings
 
-        tally, minimal = self._tally, False
-        self._smallest, self._deadline = "", self._end
+        def goes_wrong(example: str) -> bool:
+            if example not in self._results and time.monotonic() > self._end:
+                raise _Stop
+            return self._goes_wrong(example)
+
         options = settings(
             max_examples=examples,
             database=None,
             deadline=None,
-            phases=(Phase.generate, Phase.shrink),
+            phases=[Phase.generate],
             verbosity=Verbosity.quiet,
         )
         with contextlib.suppress(_Stop, errors.NoSuchExample):
             strategy = self._space.examples(self._conditions)
-            self._smallest = find(strategy, self._goes_wrong, settings=options, random=seeds)
+            self._shrink(find(strategy, goes_wrong, settings=options, random=seeds))
+
+    def _shrink(self, example: str) -> None:
+        """Hypothesis's shrinker takes hundreds of tries, and here each may cost fresh ranks."""
+        tally, deadline = self._tally, time.monotonic() + self._plan.shrink_seconds
+        tally.shrinking, minimal, taken = True, False, {example}
+        while not minimal and time.monotonic() < deadline:
             minimal = True
+            for simpler in self._space.simpler(example, self._conditions):
+                late = time.monotonic() > deadline
+                if late or (simpler not in taken and self._goes_wrong(simpler)):
+                    example, minimal = example if late else simpler, False
+                    taken.add(example)
+                    break
         tally.shrinking = False
-        if self._smallest:
-            test = self._space.as_test(self._smallest, self._conditions.world_size)
-            if all(test != each.test for each in tally.findings):
-                tally.findings.append(Finding(self._results[self._smallest], test, minimal))
-                self._plan.watch(tally)
+        test = self._space.as_test(example, self._conditions.world_size)
+        if all(test != each.test for each in tally.findings):
+            tally.findings.append(Finding(self._results[example], test, minimal))
+            self._plan.watch(tally)
 
     def _goes_wrong(self, example: str) -> bool:
-        if time.monotonic() > self._deadline:
-            raise _Stop
-        # Remembering also keeps a fault that comes and goes from confusing the shrinker.
+        # Remembering also keeps a fault that comes and goes from confusing Hypothesis.
         if example not in self._results:
             self._results[example] = result = self._attempt(example)
             self._count(example, result)
-        if self._results[example].outcome.status not in FAULTS:
-            return False
-        if not self._tally.shrinking:
-            self._tally.shrinking = True
-            self._deadline = time.monotonic() + self._plan.shrink_seconds
-        self._smallest = min(filter(None, (example, self._smallest)), key=len)
-        return True
+        return self._results[example].outcome.status in FAULTS
 
     def _count(self, example: str, result: Result) -> None:
         outcome = result.outcome

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -28,6 +29,9 @@ class Space(Protocol):
     """The examples of one test. Each is text, so that every rank gets the very same."""
 
     def examples(self, conditions: Conditions) -> SearchStrategy[str]: ...
+
+    def simpler(self, example: str, conditions: Conditions) -> Iterable[str]:
+        """The examples that are one change simpler."""
 
     def avoided(self, conditions: Conditions) -> list[str]:
         """The deviating clauses that the examples steer around."""

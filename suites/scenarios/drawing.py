@@ -1,7 +1,7 @@
 """Hypothesis's strategies for scenarios.
 
-Steps are drawn freely, and those that make no sense where they stand are then left out. So the
-shrinker can delete any step, and nothing is ever rejected.
+Steps are drawn freely, and those that make no sense where they stand are then left out. So nothing
+is ever rejected.
 """
 
 from __future__ import annotations
@@ -15,9 +15,8 @@ from hypothesis import strategies as st
 from fsdp_conformance.harness import Capability, Conditions
 from fsdp_conformance.models.trees import Node
 from fsdp_conformance.suites._saving import SHARDED, WHOLE
-from fsdp_conformance.suites.scenarios import hazards
 from fsdp_conformance.suites.scenarios import language as say
-from fsdp_conformance.suites.scenarios.course import Course
+from fsdp_conformance.suites.scenarios.confining import confine
 
 T = TypeVar("T")
 Needs = Mapping[T, tuple[Capability, ...]]
@@ -73,23 +72,11 @@ class _Drawer:
         hybrids = {count: (C.HYBRID,) for count in range(1, size + 1) if size % count == 0}
         replicas = self._pick({None: (), **hybrids}, 6)
         model = replace(self._draw(self._nodes(_DEPTH)), unit=False, twice=False, checkpoint="no")
-        if C.PARTLY_FROZEN not in self._conditions.capabilities:
-            model = _freeze_whole_units(model, False)
-        scenario = say.Scenario(
-            model=model, replicas=None if options["strategy"] == "none" else replicas, **options
-        )
-        scenario = hazards.clear_set_up(scenario, self._conditions)
-        phrases = st.lists(self._phrases(scenario), min_size=1, max_size=_MOST_STEPS)
-        drawn = [each for _ in range(2) for phrase in self._draw(phrases) for each in phrase]
-        course = Course()
-        steps: list[say.Action] = []
-        for action in drawn:
-            if course.allows(action) and not hazards.meets(
-                scenario, course, action, self._conditions
-            ):
-                steps.append(action)
-                course = course.after(action)
-        return replace(scenario, steps=tuple(steps))
+        replicas = None if options["strategy"] == "none" else replicas
+        scenario = say.Scenario(model=model, replicas=replicas, **options)
+        phrases = self._draw(st.lists(self._phrases(scenario), min_size=3, max_size=_MOST_STEPS))
+        steps = tuple(action for phrase in phrases for action in phrase)
+        return confine(replace(scenario, steps=steps), self._conditions)
 
     def _nodes(self, depth: int) -> st.SearchStrategy[Node]:
         rarely = st.sampled_from([False] * 6 + [True])
@@ -145,12 +132,6 @@ class _Drawer:
             st.tuples(accumulate, anything, step, accumulate),
         ]
         return st.one_of(*(st.tuples(each) for each in singles), *runs)
-
-
-def _freeze_whole_units(node: Node, frozen: bool) -> Node:
-    frozen = node.frozen if node.unit else frozen
-    children = tuple(_freeze_whole_units(child, frozen) for child in node.children)
-    return replace(node, frozen=frozen, children=children)
 
 
 @st.composite

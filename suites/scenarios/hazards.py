@@ -78,6 +78,10 @@ SET_UPS: dict[str, Callable[[say.Scenario, int], say.Scenario]] = {
             replace(n, checkpoint="plain") if n.checkpoint == "reentrant" and not n.unit else n
         ),
     ),
+    "train.reentrant_twice": lambda s, _: _changed(
+        s,
+        lambda n: replace(n, checkpoint="plain") if n.checkpoint == "reentrant" and n.twice else n,
+    ),
     "hybrid.one_shard": lambda s, size: replace(s, replicas=None) if s.replicas == size else s,
 }
 """How to take each hazard out of a model and its options, at a world size."""
@@ -108,6 +112,7 @@ STEPS: dict[str, Callable[[Moment], object]] = {
     "state.resume_empty_shards": lambda m: (
         m.takes(say.Save, kind="sharded") and (m.scenario.width < 3 or m.model_has(layer="scalar"))
     ),
+    "state.saving_before_backward": lambda m: m.saves_optimizer and m.course.waiting,
     "accumulate.one_element": lambda m: (
         m.differentiates
         and (m.course.summed or m.course.zeros)

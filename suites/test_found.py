@@ -1,0 +1,73 @@
+"""Clauses of several areas, each the general form of a fault that a generated scenario found."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from fsdp_conformance.harness import Capability, Level, World, clause
+from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites.scenarios import (
+    Accumulate,
+    Action,
+    Backward,
+    Forward,
+    Node,
+    Save,
+    Scenario,
+    Step,
+    play,
+)
+
+UNIT = Node(unit=True)
+TRAIN = (Accumulate(), Step(), Accumulate(), Step())
+
+
+def over(child: Node, *steps: Action, **options: Any) -> Scenario:
+    """A scenario whose root has a layer of its own and one child."""
+    return Scenario(model=Node(children=(child,)), steps=steps, **options)
+
+
+@clause("accumulate.one_element", Level.CORE)
+def test_one_element(fsdp_world: World) -> None:
+    """Gradients must add up in a unit that holds a single element, whose shard is as large as the
+    whole."""
+    play(over(Node("scalar", unit=True), Accumulate(), *TRAIN), fsdp_world)
+
+
+@clause("train.reentrant_part", Level.RECOMMENDED, needs=[Capability.REENTRANT_CHECKPOINT])
+@cases(
+    "child",
+    root=Node(children=(Node(checkpoint="reentrant"),)),
+    inner=Node(unit=True, children=(Node(children=(Node(checkpoint="reentrant"),)),)),
+)
+def test_reentrant_part(fsdp_world: World, child: Node) -> None:
+    """A reentrant checkpoint should be able to cover some of a unit's parameters, while others are
+    used before it."""
+    play(over(child, *TRAIN), fsdp_world)
+
+
+@clause("train.reentrant_twice", Level.RECOMMENDED, needs=[Capability.REENTRANT_CHECKPOINT])
+@cases("precision", fp32="fp32", bf16="bf16")
+def test_reentrant_twice(fsdp_world: World, precision: str) -> None:
+    """A unit that is called twice, each time under a reentrant checkpoint, should get the gradients
+    of both calls."""
+    child = Node(unit=True, twice=True, checkpoint="reentrant")
+    play(over(child, *TRAIN, precision=precision), fsdp_world)
+
+
+@clause("state.saving_before_backward", Level.RECOMMENDED, needs=[Capability.SHARDED_CHECKPOINT])
+def test_saving_before_backward(fsdp_world: World, tmp_path: Path) -> None:
+    """Writing a sharded checkpoint between a forward and its backward should change nothing."""
+    steps = (*TRAIN, Forward(), Save("sharded"), Backward(), Step())
+    play(over(UNIT, *steps), fsdp_world, tmp_path)
+
+
+@clause("state.reading_before_recompute", Level.RECOMMENDED, needs=[Capability.STATE_DICT])
+@cases("precision", fp32="fp32", bf16="bf16")
+def test_reading_before_recompute(fsdp_world: World, precision: str) -> None:
+    """Reading the state dict between a forward and its backward should not disturb a unit that is
+    checkpointed, and so runs again in that backward."""
+    child = Node(unit=True, checkpoint="plain")
+    steps = (Forward(), Save(), Backward(), Step(), *TRAIN)
+    play(over(child, *steps, precision=precision), fsdp_world)

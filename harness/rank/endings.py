@@ -42,6 +42,9 @@ def _ended(status: Status, error: BaseException, expected: bool) -> Ended:
         line for line, frame in zip(described.stack, frames, strict=False) if not _hidden(frame)
     ]
     summary = "".join(described.format_exception_only()).strip()
+    if not str(error) and described.stack:  # A bare `assert` says nothing by itself.
+        last, (kind, *notes) = described.stack[-1], summary.split("\n")
+        summary = "\n".join([f"{kind} at {os.path.basename(last.filename)}: {last.line}", *notes])
     text = "".join(described.format()).strip()
     return Ended(status, _bounded(summary), _bounded(text), when, expected=expected)
 

@@ -73,14 +73,15 @@ class Stage:
         declared = frozenset(map(Capability, self.hello.implementation.capabilities))
         idle = NEED_AN_ACCELERATOR if self.hello.target.device == "cpu" else frozenset()
         clauses = [each.id for each in catalogue()]
+        entries = [entry for entry in self.deviations if entry.holds_at(size)]
         deviating = frozenset(
             clause
-            for entry in self.deviations
-            if entry.holds_at(size)
+            for entry in entries
             for glob in (*entry.clause, *entry.case)
             for clause in fnmatch.filter(clauses, glob.partition("[")[0])
         )
-        return Conditions(declared - idle, size, deviating)
+        cases = frozenset(glob for entry in entries for glob in entry.case)
+        return Conditions(declared - idle, size, deviating, cases)
 
     def say(self, text: str) -> None:
         """Tell the user at once what the run is waiting for."""

@@ -67,7 +67,7 @@ class Deviation:
         by_clause = clause is not None and any(
             fnmatch.fnmatchcase(clause, glob) for glob in self.clause
         )
-        by_case = any(_matches_case(case, glob) for glob in self.case)
+        by_case = any(matches_case(case, glob) for glob in self.case)
         return (by_clause or by_case) and self.holds_at(size)
 
     def explains(self, status: str, summary: str) -> bool:
@@ -76,7 +76,7 @@ class Deviation:
         return as_named and re.search(self.message, summary) is not None
 
 
-def _matches_case(case: str, glob: str) -> bool:
+def matches_case(case: str, glob: str) -> bool:
     return fnmatch.fnmatchcase(case, glob.replace("[", "[[]"))  # Brackets are part of a case's id.
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 import pytest
 
 from fsdp_conformance.harness.adapter.capabilities import Capability
+from fsdp_conformance.harness.report.deviations import matches_case
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -23,6 +24,15 @@ class Conditions:
     world_size: int
     deviating: frozenset[str] = frozenset()
     """The clauses with a known deviation, whose faults are not to be found again."""
+    deviating_cases: frozenset[str] = frozenset()
+    """The patterns by which known deviations name single cases."""
+
+    def deviates(self, name: str) -> bool:
+        """Whether a known deviation covers this case, or any case of this clause."""
+        clause = name.partition("[")[0]
+        globs = [glob for glob in self.deviating_cases if glob.startswith(f"{clause}[")]
+        covered = name == clause or not globs or any(matches_case(name, glob) for glob in globs)
+        return clause in self.deviating and covered
 
 
 class Space(Protocol):

@@ -11,6 +11,7 @@ from typing import Any
 
 from fsdp_conformance.harness import Conditions
 from fsdp_conformance.models.trees import Node
+from fsdp_conformance.suites.scenarios import hazards_more
 from fsdp_conformance.suites.scenarios import language as say
 from fsdp_conformance.suites.scenarios.course import Course
 
@@ -129,18 +130,20 @@ STEPS: dict[str, Callable[[Moment], object]] = {
 
 
 def avoided(conditions: Conditions) -> list[str]:
-    return sorted(conditions.deviating.intersection({*SET_UPS, *STEPS}))
+    return sorted(conditions.deviating & {*SET_UPS, *STEPS} | hazards_more.avoided(conditions))
 
 
 def clear_set_up(scenario: say.Scenario, conditions: Conditions) -> say.Scenario:
     for clause, clear in SET_UPS.items():
         if clause in conditions.deviating:
             scenario = clear(scenario, conditions.world_size)
-    return scenario
+    return hazards_more.clear_set_up(scenario, conditions)
 
 
 def meets(
     scenario: say.Scenario, course: Course, action: say.Action, conditions: Conditions
 ) -> bool:
     moment = Moment(scenario, course, action)
+    if hazards_more.meets(moment, conditions):
+        return True
     return any(met(moment) for clause, met in STEPS.items() if clause in conditions.deviating)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsdp_conformance.harness import (
     Capability,
@@ -21,8 +21,9 @@ from fsdp_conformance.harness import (
     pairwise,
     precondition,
 )
-from fsdp_conformance.models import Nested
+from fsdp_conformance.models import Dense, Nested
 from fsdp_conformance.models.flows import Checkpointed, Modal, Routed
+from fsdp_conformance.models.layouts import Chain
 from fsdp_conformance.models.scales import PARTS, Keeps, Scales, Views
 from fsdp_conformance.suites._cases import (
     OFFLOADS,
@@ -33,7 +34,7 @@ from fsdp_conformance.suites._cases import (
     each_strategy,
     total,
 )
-from fsdp_conformance.suites._training import evaluate, exact_steps, exact_trial, train_with
+from fsdp_conformance.suites._training import evaluate, exact_steps, exact_trial, frozen, train_with
 
 SPANS = {"inside": None, "around": 1, "around-two": 2}
 """Where `Checkpointed` has its checkpoints, relative to its units."""
@@ -278,6 +279,18 @@ def test_view_changed_in_place(fsdp_world: World, changed: str, strategy: Strate
         trial.backward(trial.forward(), loss=loss)
         trial.finish_step()
     trial.check_state()
+
+
+@clause("train.input_changed_in_place", Level.RECOMMENDED)
+@cases("freeze", trainable=(), frozen=["1"])
+def test_input_changed_in_place(fsdp_world: World, freeze: Sequence[str]) -> None:
+    """A unit that changes its input in place, as one does that starts with an in-place activation,
+    should train correctly."""
+
+    def build() -> nn.Module:
+        return Chain(7, Dense(7, 5), nn.Sequential(nn.SiLU(inplace=True), Dense(5, 3)))
+
+    fsdp_world.trial(fsdp_world.recipe(frozen(build, freeze), ["1"])).train(2)
 
 
 @clause("train.hidden_value", Level.RECOMMENDED)

@@ -1,0 +1,27 @@
+"""A forward raises, and the next one is used. The gradient should not be None.
+
+Arguments: rank, world size, and a path for the rendezvous file.
+
+Shows on 1 rank: gradient None
+"""
+
+import contextlib
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+rank, size = int(sys.argv[1]), int(sys.argv[2])
+dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+
+model = FSDP(nn.Linear(2, 2), use_orig_params=True, device_id=torch.device("cpu"))
+weight = next(model.parameters())
+model(torch.ones(2)).sum().backward()
+weight.grad = None
+with contextlib.suppress(RuntimeError):
+    model(torch.ones(3))
+model(torch.ones(2)).sum().backward()
+print(f"gradient {weight.grad}")
+dist.destroy_process_group()

@@ -48,12 +48,12 @@ def test_reentrant_part(fsdp_world: World, child: Node) -> None:
 
 
 @clause("train.reentrant_twice", Level.RECOMMENDED, needs=[Capability.REENTRANT_CHECKPOINT])
-@cases("precision", fp32="fp32", bf16="bf16")
-def test_reentrant_twice(fsdp_world: World, precision: str) -> None:
+@cases("options", fp32={}, bf16={"precision": "bf16"}, offload={"offload": True})
+def test_reentrant_twice(fsdp_world: World, options: dict[str, Any]) -> None:
     """A unit that is called twice, each time under a reentrant checkpoint, should get the gradients
     of both calls."""
     child = Node(unit=True, twice=True, checkpoint="reentrant")
-    play(over(child, *TRAIN, precision=precision), fsdp_world)
+    play(over(child, *TRAIN, **options), fsdp_world)
 
 
 @clause("state.saving_before_backward", Level.RECOMMENDED, needs=[Capability.SHARDED_CHECKPOINT])
@@ -71,3 +71,11 @@ def test_reading_before_recompute(fsdp_world: World, precision: str) -> None:
     child = Node(unit=True, checkpoint="plain")
     steps = (Forward(), Save(), Backward(), Step(), *TRAIN)
     play(over(child, *steps, precision=precision), fsdp_world)
+
+
+@clause("train.unused_units_offload", Level.OPTIONAL, needs=[Capability.CPU_OFFLOAD])
+def test_unused_units_offload(fsdp_world: World) -> None:
+    """Under CPU offload, a unit that no rank calls in a step must not get the gradient of an
+    earlier step."""
+    steps = (Accumulate(), Step(), Accumulate(skip="a"), Step(), *TRAIN)
+    play(over(UNIT, *steps, offload=True), fsdp_world)

@@ -58,11 +58,16 @@ class Moment:
         return self.takes(say.Save) and not self.takes(say.Save, kind="model")
 
 
-def _changed(scenario: say.Scenario, change: Callable[[Node], Node]) -> say.Scenario:
-    def visit(node: Node) -> Node:
-        return change(replace(node, children=tuple(map(visit, node.children))))
+def _visit(node: Node, change: Callable[[Node], Node]) -> Node:
+    return change(replace(node, children=tuple(_visit(each, change) for each in node.children)))
 
-    return replace(scenario, model=visit(scenario.model))
+
+def _changed(scenario: say.Scenario, change: Callable[[Node], Node]) -> say.Scenario:
+    return replace(scenario, model=_visit(scenario.model, change))
+
+
+def _not_reentrant(node: Node) -> Node:
+    return replace(node, checkpoint="plain") if node.checkpoint == "reentrant" else node
 
 
 def _without(scenario: say.Scenario, **plain: Any) -> say.Scenario:
@@ -73,15 +78,9 @@ SET_UPS: dict[str, Callable[[say.Scenario, int], say.Scenario]] = {
     "train.unused_parameters_rest": lambda s, _: (
         s if s.optimizer == "sgd" else _without(s, spare=False)
     ),
-    "train.reentrant_part": lambda s, _: _changed(
-        s,
-        lambda n: (
-            replace(n, checkpoint="plain") if n.checkpoint == "reentrant" and not n.unit else n
-        ),
-    ),
+    "train.reentrant_part": lambda s, _: _changed(s, lambda n: n if n.unit else _not_reentrant(n)),
     "train.reentrant_twice": lambda s, _: _changed(
-        s,
-        lambda n: replace(n, checkpoint="plain") if n.checkpoint == "reentrant" and n.twice else n,
+        s, lambda n: _visit(n, _not_reentrant) if n.twice else n
     ),
     "hybrid.one_shard": lambda s, size: replace(s, replicas=None) if s.replicas == size else s,
 }
@@ -96,6 +95,10 @@ STEPS: dict[str, Callable[[Moment], object]] = {
     "train.separate_backwards": lambda m: m.differentiates and m.course.after(m.action).waiting,
     "train.unused_parameters_rest": lambda m: (
         m.scenario.optimizer != "sgd" and vars(m.action).get("skip")
+    ),
+    "train.unused_units_offload": lambda m: m.scenario.offload and vars(m.action).get("skip"),
+    "train.reentrant_twice": lambda m: (
+        m.takes(say.Forward) and m.course.waiting and m.model_has(checkpoint="reentrant")
     ),
     "train.thaw_in_low_precision": lambda m: m.low and m.takes(say.Freeze, thaw=True),
     "accumulate.offload": lambda m: m.scenario.offload and m.differentiates and m.course.summed,
@@ -113,7 +116,9 @@ STEPS: dict[str, Callable[[Moment], object]] = {
     "state.resume_empty_shards": lambda m: (
         m.takes(say.Save, kind="sharded") and (m.scenario.width < 3 or m.model_has(layer="scalar"))
     ),
-    "state.saving_before_backward": lambda m: m.saves_optimizer and m.course.waiting,
+    "state.saving_before_backward": lambda m: (
+        m.takes(say.Save, kind="sharded") and m.course.waiting and not m.course.summed
+    ),
     "accumulate.one_element": lambda m: (
         m.differentiates
         and (m.course.summed or m.course.zeros)

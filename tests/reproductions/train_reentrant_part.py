@@ -1,0 +1,46 @@
+"""A reentrant checkpoint covers the second of a unit's two layers.
+
+Arguments: rank, world size, and a path for the rendezvous file.
+
+Shows on 2 ranks: use_orig_params=False: the first layer's backward finds a weight of 0 bytes
+Shows on 2 ranks: use_orig_params=True: the first layer's backward finds a weight of 0 bytes
+"""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.utils.checkpoint import checkpoint
+
+rank, size = int(sys.argv[1]), int(sys.argv[2])
+dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(2, 2), nn.Linear(2, 2)
+
+    def forward(self, x):
+        storage = self.first.weight.untyped_storage()
+
+        def stop(grad):
+            raise RuntimeError(
+                f"the first layer's backward finds a weight of {storage.size()} bytes"
+            )
+
+        hidden = self.first(x).tanh()
+        hidden.register_hook(stop)  # Reading a freed weight could end the process.
+        return checkpoint(self.second, hidden, use_reentrant=True)
+
+
+for original in (False, True):
+    model = FSDP(Pair(), device_id=torch.device("cpu"), use_orig_params=original)
+    try:
+        model(torch.ones(1, 2)).sum().backward()
+    except RuntimeError as error:
+        print(f"use_orig_params={original}: {error}")
+dist.barrier()
+dist.destroy_process_group()

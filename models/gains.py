@@ -35,6 +35,21 @@ class TwoGains(nn.Module):
         return self.a.batch(generator)
 
 
+class Keyed(nn.Module):
+    """A gain on the last digits of integers that no floating-point type of 32 bits holds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.gain = Gain()
+
+    def forward(self, x: Tensor, keys: Tensor) -> Tensor:
+        y: Tensor = self.gain(x + (keys % 10).to(x.dtype))
+        return y
+
+    def batch(self, generator: Generator) -> tuple[Tensor, Tensor]:
+        return (*self.gain.batch(generator), torch.randint(2**40, 2**41, (5,), generator=generator))
+
+
 class Tally(nn.Module):
     """A gain in a unit, with buffers that forward updates in place, each rank its own."""
 

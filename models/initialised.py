@@ -90,6 +90,12 @@ def uniform(layer: Layer) -> None:
         nn.init.uniform_(tensor, -BOUND, BOUND)
 
 
+def uniform_weights(layer: Layer) -> None:
+    """No buffer is drawn, so only parameters move the generator on."""
+    constants(layer)
+    nn.init.uniform_(layer.weight, -BOUND, BOUND)
+
+
 def normal(layer: Layer) -> None:
     constants(layer)
     for tensor in (layer.weight, layer.bias, layer.gain):

@@ -41,3 +41,12 @@ class Stack(nn.Sequential):
 
     def batch(self, generator: Generator) -> tuple[Tensor]:
         return (torch.randn(self.shape, generator=generator),)
+
+
+class Recomputed(Stack):
+    """Each layer is checkpointed from outside, so that backward calls it again."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        for layer in self:
+            input = checkpoint(layer, input, use_reentrant=False)
+        return input

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from fsdp_conformance.harness import Precision, Trial, World, precondition
+from fsdp_conformance.harness import Precision, Trial, World, assert_same_tensors, precondition
 
 PRECISIONS = {
     "fp32": None,
@@ -41,6 +41,18 @@ def train_accumulating(trial: Trial, *pattern: bool) -> None:
 def odd_number(world: World) -> Tensor:
     """An input for a gain: 1 on rank 0, 3 on rank 1, and so on. The mean is the world size."""
     return torch.full((5,), 2.0 * world.rank + 1)
+
+
+def lopsided(world: World) -> Tensor:
+    """An input for a gain: 2048 on rank 0, 2 on the last and 0 between. bf16 rounds the sum."""
+    return torch.full((5,), {0: 2048.0, world.size - 1: 2.0}.get(world.rank, 0.0))
+
+
+def assert_gains(trial: Trial, value: float, what: str) -> None:
+    """Every element of the gradients of `TwoGains` is exactly `value`."""
+    __tracebackhide__ = True
+    expected = dict.fromkeys(["a.w", "b.w"], torch.full((5,), value))
+    assert_same_tensors(trial.sharded.full_grads(), expected, what)
 
 
 def train_clipping(trial: Trial, norm: float, *pattern: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsdp_conformance.harness import (
     Situation,
@@ -40,6 +40,24 @@ def edit(trial: Trial, unit: str) -> dict[str, Tensor]:
     for weight in parameters.values():
         weight.detach().add_(torch.linspace(0.1, 0.3, weight.numel()).view_as(weight).to(weight))
     return copies(parameters)
+
+
+def shown_whole(trial: Trial) -> set[str]:
+    """The parameters that their modules hold as ordinary whole tensors, with memory behind them."""
+    return {
+        name
+        for name, each in trial.probe.parameters().items()
+        if type(each) in (Tensor, nn.Parameter)
+        and each.shape == trial.reference.masters[name].shape
+        and each.untyped_storage().nbytes()
+    }
+
+
+def assert_within_scope(world: World, names: set[str]) -> None:
+    """`names` are outside a summon's scope, and it has made them whole. One rank shards nothing."""
+    __tracebackhide__ = True
+    if names and world.size > 1:
+        raise AssertionError(f"outside the summon's scope, {sorted(names)} have become whole")
 
 
 def assert_summoned(world: World, trial: Trial, destination: Arguments) -> Mapping[str, Tensor]:

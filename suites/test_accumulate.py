@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
+from torch import nn
 
 from fsdp_conformance.harness import (
     Capability,
@@ -13,13 +15,13 @@ from fsdp_conformance.harness import (
     Precision,
     Strategy,
     World,
-    assert_same_tensors,
     clause,
     pairwise,
     world_size,
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.gains import TwoGains
+from fsdp_conformance.models.stateful import Factor
 from fsdp_conformance.suites._cases import (
     STRATEGIES,
     Arguments,
@@ -33,6 +35,7 @@ from fsdp_conformance.suites._gradients import (
     PRECISIONS,
     SYNC,
     accumulate,
+    assert_gains,
     odd_number,
     train_accumulating,
 )
@@ -50,6 +53,17 @@ def test_sums(fsdp_world: World, optimizer: OptimizerFactory, units: tuple[str, 
     trial = fsdp_world.trial(fsdp_world.recipe(Nested, units, optimizer=optimizer))
 
     train_accumulating(trial, SYNC, SYNC, SYNC)
+
+
+@clause("accumulate.single_rank", Level.CORE)
+@world_size(1)
+@cases("layout", nested=(Nested, Nested.UNITS), one_element=(Factor, ()))
+def test_single_rank(
+    fsdp_world: World, layout: tuple[Callable[[], nn.Module], tuple[str, ...]]
+) -> None:
+    """On a single rank, where a library may leave out its collectives, gradients must still be
+    right and must add up, even those of a parameter with one element."""
+    train_accumulating(fsdp_world.trial(fsdp_world.recipe(*layout)), SYNC, SYNC, SYNC)
 
 
 @clause("accumulate.options", Level.OPTIONAL)
@@ -74,8 +88,25 @@ def test_master_precision(fsdp_world: World, strategy: Strategy) -> None:
     for factor in (1024, 1):
         trial.backward(trial.forward(factor * odd_number(fsdp_world)), loss=total)
 
-    expected = dict.fromkeys(["a.w", "b.w"], torch.full((5,), 2048.0 + 2))
-    assert_same_tensors(trial.sharded.full_grads(), expected, "wrong sum of gradients")
+    assert_gains(trial, 2048.0 + 2, "wrong sum of gradients")
+
+
+@clause(
+    "accumulate.no_sync_precision",
+    Level.RECOMMENDED,
+    needs=[NO_SYNC, Capability.MIXED_PRECISION, Capability.REDUCE_DTYPE],
+)
+@world_size(2)
+def test_no_sync_precision(fsdp_world: World) -> None:
+    """Gradients that wait under `no_sync` for a reduction in fp32 should add up in fp32."""
+    trial = fsdp_world.trial(fsdp_world.recipe(TwoGains, ["a"], precision=PRECISIONS["bf16+fp32"]))
+
+    with trial.no_sync():
+        for factor in (1024, 1):
+            trial.backward(trial.forward(factor * odd_number(fsdp_world)), loss=total)
+    trial.backward(trial.forward(odd_number(fsdp_world)), loss=total)
+
+    assert_gains(trial, 2048.0 + 2 + 2, "wrong sum of gradients")
 
 
 @clause("accumulate.offload", Level.OPTIONAL, needs=[OFFLOAD])

@@ -21,6 +21,7 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.gains import TwoGains
+from fsdp_conformance.models.stateful import Tied
 from fsdp_conformance.suites._cases import OFFLOADS, cases, each_strategy, total
 from fsdp_conformance.suites._gradients import (
     LOCAL,
@@ -34,6 +35,15 @@ from fsdp_conformance.suites._gradients import (
 
 CLIP = Capability.CLIP
 each_norm = cases("norm", **NORMS)
+
+
+def norm_with(world: World, value: float, norm: float) -> float:
+    """What clipping returns when one element of rank 0's gradient is `value`."""
+    sharded = world.shard(world.recipe(TwoGains, ["a"]))
+    x = odd_number(world)
+    x[-1] = value if world.rank == 0 else 1
+    sharded.backward(total(sharded.forward(x.to(world.device))))
+    return float(sharded.clip_grad_norm(1.0, norm))
 
 
 @clause("clip.norm_and_result", Level.OPTIONAL, needs=[CLIP])
@@ -95,17 +105,42 @@ def test_missing_gradients(fsdp_world: World, norm: float) -> None:
     train_clipping(fsdp_world.trial(fsdp_world.recipe(build, Nested.UNITS)), norm)
 
 
+@clause("clip.tied_parameters", Level.OPTIONAL, needs=[CLIP])
+def test_tied_parameters(fsdp_world: World) -> None:
+    """A tied weight must count once in the norm, and must be scaled once."""
+    train_clipping(fsdp_world.trial(fsdp_world.recipe(Tied, Tied.UNITS)), 2.0)
+
+
+@clause("clip.within_group", Level.OPTIONAL, needs=[CLIP, Capability.SUBGROUP])
+@min_world_size(2)
+@each_norm
+def test_within_group(fsdp_world: World, norm: float) -> None:
+    """Models in disjoint process groups must each be clipped by the norm of their own gradients."""
+    world = fsdp_world
+    group = world.subgroup([range(0, world.size, 2), range(1, world.size, 2)])
+
+    train_clipping(world.trial(world.recipe(Nested, Nested.UNITS, group=group)), norm)
+
+
 @clause("clip.not_finite", Level.OPTIONAL, needs=[CLIP])
 @min_world_size(2)
 @each_norm
 def test_not_finite(fsdp_world: World, norm: float) -> None:
     """If one element of one rank's gradient is infinite, the norm must not be finite on any rank,
     so that all can skip the step together."""
-    sharded = fsdp_world.shard(fsdp_world.recipe(TwoGains, ["a"]))
-    x = odd_number(fsdp_world)
-    x[-1] = math.inf if fsdp_world.rank == 0 else 1
+    found = norm_with(fsdp_world, math.inf, norm)
 
-    sharded.backward(total(sharded.forward(x.to(fsdp_world.device))))
-
-    found = float(sharded.clip_grad_norm(1.0, norm))
     assert not math.isfinite(found), f"the norm is {found}, although a gradient is infinite"
+
+
+@clause("clip.not_a_number", Level.OPTIONAL, needs=[CLIP])
+@min_world_size(2)
+@cases("norm", l2=2.0, l1=1.0)
+def test_not_a_number(fsdp_world: World, norm: float) -> None:
+    """If one element of one rank's gradient is NaN, a norm of finite order must not be finite on
+    any rank.
+
+    The infinity norm is left out, since a backend's maximum need not pass a NaN on."""
+    found = norm_with(fsdp_world, math.nan, norm)
+
+    assert not math.isfinite(found), f"the norm is {found}, although a gradient is NaN"

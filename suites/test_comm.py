@@ -5,8 +5,9 @@ Bytes are bounded and calls are not counted, since libraries bucket differently.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from fsdp_conformance.harness import (
     record_collectives,
     world_size,
 )
-from fsdp_conformance.models.stack import Stack
+from fsdp_conformance.models.stack import Recomputed, Stack
 from fsdp_conformance.suites._cases import Arguments, cases, total
 from fsdp_conformance.suites._training import frozen
 
@@ -41,12 +42,16 @@ WEIGHTS = {
     "reduced": {"reduce_scatter": 1, "reduce": 1, "all_reduce": 2},
 }
 
+Kind = Callable[[int, int], Stack]
+
 
 class Run:
     """A stack that has taken a step already, since a library may check things in its first."""
 
-    def __init__(self, world: World, freeze: Sequence[str] = (), **more: Any) -> None:
-        build = frozen(lambda: Stack(DEPTH, WIDTH), freeze)
+    def __init__(
+        self, world: World, freeze: Sequence[str] = (), kind: Kind = Stack, **more: Any
+    ) -> None:
+        build = frozen(lambda: kind(DEPTH, WIDTH), freeze)
         recipe = world.recipe(build, Stack.units(DEPTH), optimizer=adam, **more)
         self.model: Sharded = world.shard(recipe)
         precision = recipe.options.precision
@@ -137,6 +142,27 @@ def test_frozen(fsdp_world: World) -> None:
     assert_moves(wire, gathered=(0, 2), reduced=(2 / DEPTH, 2 / DEPTH))
 
 
+@clause("comm.checkpointing", Level.RECOMMENDED)
+@cases("kind", inside=partial(Stack, checkpointed=True), around=Recomputed)
+def test_checkpointing(fsdp_world: World, kind: Kind) -> None:
+    """Under activation checkpointing, inside a unit or around it, one gather should serve both the
+    recomputation and the backward."""
+    assert_moves(Run(fsdp_world, kind=kind).step(), gathered=(1, 2), reduced=(1, 1))
+
+
+@clause("comm.no_sync_gathers", Level.OPTIONAL, needs=[Capability.NO_SYNC])
+@cases("bound", full=(Strategy.FULL, 2), grad_op=(Strategy.GRAD_OP, 1))
+def test_no_sync_gathers(fsdp_world: World, bound: tuple[Strategy, int]) -> None:
+    """Under `no_sync` a forward and its backward must gather no more than their strategy allows."""
+    strategy, most = bound
+    run = Run(fsdp_world, strategy=strategy)
+
+    with run.model.no_sync():
+        wire = run.backward()
+
+    assert_moves(wire, gathered=(0, most))
+
+
 @clause("comm.no_sync", Level.OPTIONAL, needs=[Capability.NO_SYNC])
 @cases("strategy", full=Strategy.FULL, grad_op=Strategy.GRAD_OP, no_shard=Strategy.NONE)
 def test_no_sync(fsdp_world: World, strategy: Strategy) -> None:
@@ -198,3 +224,19 @@ def test_hybrid(fsdp_world: World) -> None:
     assert_moves([c for c in wire if c.ranks == replica], gathered=(1, 2), reduced=(1, 1))
     assert_moves([c for c in wire if c.ranks == column], gathered=(0, 0), reduced=(1, 1))
     assert_same_order(fsdp_world, wire)
+
+
+@clause(
+    "comm.no_replica_sync", Level.OPTIONAL, needs=[Capability.HYBRID, Capability.NO_REPLICA_SYNC]
+)
+@world_size(4)
+def test_no_replica_sync(fsdp_world: World) -> None:
+    """While the reduction across replicas is put off, nothing may cross between them."""
+    first = fsdp_world.rank - fsdp_world.rank % 2
+    run = Run(fsdp_world, replicas=2)
+
+    with run.model.no_replica_sync():
+        wire = run.backward()
+
+    crossing = [each for each in wire if each.ranks != (first, first + 1)]
+    assert_moves(crossing, gathered=(0, 0), reduced=(0, 0))

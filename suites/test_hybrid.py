@@ -34,6 +34,8 @@ from fsdp_conformance.suites._gradients import (
     PRECISIONS,
     SYNC,
     accumulate,
+    assert_gains,
+    lopsided,
     odd_number,
     train_accumulating,
     train_clipping,
@@ -94,6 +96,22 @@ def test_one_shard(fsdp_world: World, strategy: Strategy) -> None:
 
     trial.check_grads()
     fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS, **options)).train()
+
+
+@clause(
+    "hybrid.reduction_dtype",
+    Level.OPTIONAL,
+    needs=[HYBRID, Capability.MIXED_PRECISION, Capability.REDUCE_DTYPE],
+)
+@world_size(4)
+def test_reduction_dtype(fsdp_world: World) -> None:
+    """The reduction's dtype must hold across replicas as well as within them."""
+    recipe = fsdp_world.recipe(TwoGains, ["a"], replicas=2, precision=PRECISIONS["bf16+fp32"])
+    trial = fsdp_world.trial(recipe)
+
+    trial.backward(trial.forward(lopsided(fsdp_world)), loss=total)
+
+    assert_gains(trial, (2048 + 2) / 4, "the mean is not that of fp32")
 
 
 @clause("hybrid.layout", Level.OPTIONAL, needs=[HYBRID, Capability.LOCAL_PARAMETERS])

@@ -162,11 +162,12 @@ def test_shards_differ(fsdp_world: World, offload: bool) -> None:
     of another shard, of the same parameter or of any other.
 
     Among so many single-precision numbers a few are equal by chance, so one in a hundred may be."""
-    trial = from_meta(fsdp_world, initialised.uniform, width=WIDE, cpu_offload=offload)
-    state = trial.sharded.full_state()
+    for initialiser in (initialised.uniform, initialised.uniform_weights):
+        trial = from_meta(fsdp_world, initialiser, width=WIDE, cpu_offload=offload)
+        state = trial.sharded.full_state()
 
-    weights = {name: each for name, each in state.items() if name.endswith("weight")}
-    assert_no_repeats(weights, allowed=sum(each.numel() for each in weights.values()) // 100)
+        weights = {name: each for name, each in state.items() if name.endswith("weight")}
+        assert_no_repeats(weights, allowed=sum(each.numel() for each in weights.values()) // 100)
 
 
 @clause("init.small_shards_differ", Level.RECOMMENDED, needs=META)

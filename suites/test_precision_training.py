@@ -19,11 +19,13 @@ from fsdp_conformance.harness import (
     min_world_size,
     pairwise,
     sgd,
+    world_size,
 )
 from fsdp_conformance.models import Nested
-from fsdp_conformance.models.gains import Tally, TwoGains
+from fsdp_conformance.models.gains import Keyed, Tally, TwoGains
 from fsdp_conformance.suites._cases import OFFLOADS, STRATEGIES, Arguments, cases, total
 from fsdp_conformance.suites._checks import assert_dtype, assert_used, weights
+from fsdp_conformance.suites._gradients import PRECISIONS, assert_gains, lopsided
 
 MIXED = Capability.MIXED_PRECISION
 SCALING = Capability.LOSS_SCALING
@@ -80,6 +82,34 @@ def test_buffer_updates(fsdp_world: World, buffer: torch.dtype | None) -> None:
         assert_same_tensors({name: state[name] for name in expected}, expected, "wrong buffers")
         totals = {name: value for name, value in state.items() if name.endswith("total")}
         assert_dtype(totals, torch.float32, "buffers in the state")
+
+
+@clause("precision.integer_inputs", Level.OPTIONAL, needs=[MIXED])
+def test_integer_inputs(fsdp_world: World) -> None:
+    """Under mixed precision, integer inputs must keep their exact values, however large."""
+    recipe = fsdp_world.recipe(Keyed, ["gain"], precision=Precision(torch.bfloat16))
+
+    fsdp_world.trial(recipe).forward()
+
+
+@clause(
+    "precision.reduction_after_thaw",
+    Level.OPTIONAL,
+    needs=[MIXED, Capability.REDUCE_DTYPE, Capability.FREEZE_LATER],
+)
+@world_size(2)
+def test_reduction_after_thaw(fsdp_world: World) -> None:
+    """A unit that was frozen in the first step must, once thawed, be reduced in the reduction's
+    dtype like any other."""
+    trial = fsdp_world.trial(fsdp_world.recipe(TwoGains, ["a"], precision=PRECISIONS["bf16+fp32"]))
+    trial.set_trainable("a", False)
+    trial.backward(trial.forward(), loss=total)
+    trial.finish_step()
+
+    trial.set_trainable("a", True)
+    trial.backward(trial.forward(lopsided(fsdp_world)), loss=total)
+
+    assert_gains(trial, (2048 + 2) / 2, "the mean is not that of fp32")
 
 
 @clause("precision.autocast", Level.OPTIONAL, needs=[Capability.AUTOCAST])

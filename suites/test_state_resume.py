@@ -167,6 +167,34 @@ def test_resume_settings(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoi
     assert_resumes(world, trial, resumed)
 
 
+@clause("state.resume_scheduler", Level.OPTIONAL, needs=[Capability.OPTIMIZER_STATE])
+@each_checkpoint
+def test_resume_scheduler(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:
+    """A checkpoint, whole or sharded, must restore what a learning-rate scheduler has added to the
+    groups of both optimizers, although that is no argument of theirs."""
+    world = fsdp_world
+    world.require(*checkpoint.needs)
+
+    def scheduled(initial: float) -> OptimizerFactory:
+        def build(parameters: Iterable[Any]) -> torch.optim.Optimizer:
+            built = adam(parameters)
+            for group in built.param_groups:
+                group["initial_lr"] = initial
+            return built
+
+        return build
+
+    trial = trained(world, optimizer=scheduled(0.25))
+    checkpoint.save(trial.sharded, tmp_path)
+    resumed = stranger(world, optimizer=scheduled(0.5))
+    take_step(resumed, spare_batch(trial))
+
+    checkpoint.load(resumed, tmp_path)
+
+    found = [group.get("initial_lr") for group in resumed.optimizer_state()["param_groups"]]
+    assert set(found) == {0.25}, f"each group's initial_lr must be 0.25, but they are {found}"
+
+
 @clause("state.roll_back", Level.OPTIONAL)
 @each_checkpoint
 def test_roll_back(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:

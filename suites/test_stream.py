@@ -126,6 +126,16 @@ def test_options(
     )
 
 
+@clause("stream.own_stream", Level.RECOMMENDED)
+def test_own_stream(fsdp_world: World) -> None:
+    """A model that is sharded and trained on a stream other than the default should be free of
+    races too."""
+    fsdp_world.require_accelerator("a stream of one's own")
+
+    with torch.Stream(fsdp_world.device):
+        assert_race_free(fsdp_world, Loop.step)
+
+
 @clause("stream.offload", Level.OPTIONAL, needs=[Capability.CPU_OFFLOAD])
 @each_precision
 def test_offload(fsdp_world: World, precision: Precision | None) -> None:

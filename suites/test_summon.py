@@ -35,9 +35,11 @@ from fsdp_conformance.suites._summoning import (
     assert_same_listing,
     assert_summoned,
     assert_were_weights,
+    assert_within_scope,
     attempt,
     edit,
     nested,
+    shown_whole,
 )
 from fsdp_conformance.suites._units import inside, owned, owner, wrap_all
 
@@ -77,11 +79,12 @@ def test_scope(fsdp_world: World, unit: str, recurse: bool) -> None:
     one. All other units must keep their shards."""
     trial = nested(fsdp_world, steps=1)
     scope = [each for each in ALL_UNITS if (inside(each, unit) if recurse else each == unit)]
-    before = Holdings.of(fsdp_world, trial)
+    before, whole = Holdings.of(fsdp_world, trial), shown_whole(trial)
 
     with fsdp_world.summon(trial.sharded, unit=unit, recurse=recurse):
         before.assert_shards_kept(set(ALL_UNITS) - set(scope), "outside the summon's scope")
         names = [name for name in trial.reference.masters if owner(name, ALL_UNITS) in scope]
+        assert_within_scope(fsdp_world, shown_whole(trial) - whole - set(names))
         summoned = copies({name: trial.probe.parameters()[name] for name in names})
 
     before.assert_restored("after the summon")

@@ -1,0 +1,124 @@
+"""Generated scenarios: what is drawn, and what becomes of a failure."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fsdp_conformance.harness import Capability, Conditions
+from fsdp_conformance.harness.clauses import catalogue
+from fsdp_conformance.suites import scenarios as language
+from fsdp_conformance.suites.scenarios import hazards, shrinking, texts
+from fsdp_conformance.suites.scenarios.confining import confine
+from fsdp_conformance.suites.scenarios.drawing import scenarios
+from support import SUITE, command, run_pytest, write
+
+ALL = Conditions(frozenset(Capability), 2)
+BARE = Conditions(frozenset(), 2)
+seeded = settings(max_examples=40, derandomize=True, database=None, deadline=None)
+
+FAULTY = """
+    import os, time
+    import torch, torch.distributed as dist
+    import tinyfsdp.adapter
+
+    class Fragile(tinyfsdp.adapter.TinySharded):
+        evaluated = False
+
+        def train(self, mode=True):
+            self.evaluated |= not mode
+            super().train(mode)
+
+        def step(self):
+            if self.evaluated and dist.get_rank() == 1:
+                if os.environ["HOW"] == "crashed":
+                    os.abort()
+                time.sleep(600)
+            super().step()
+
+    class Faulty(tinyfsdp.adapter.TinyAdapter):
+        capabilities = frozenset()
+
+        def shard(self, recipe):
+            return Fragile(recipe)
+"""
+FORGETFUL = """
+    from pathlib import Path
+    from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Adapter
+
+    entries = Fsdp2Adapter.deviations.read_text().split("[[deviation]]")
+    kept = [each for each in entries if "forward_before_step" not in each]
+    Path("less.toml").write_text("[[deviation]]".join(kept))
+
+    class Forgetful(Fsdp2Adapter):
+        capabilities = frozenset()
+        deviations = Path("less.toml").resolve()
+"""
+
+
+def pasted(output):
+    return re.search(r"^from fsdp_conformance.*?^    play\(.*?$", output, re.M | re.S)[0]
+
+
+def kinds(source):
+    return re.findall(r"(\w+)\(", source.partition("scenario = ")[2].partition("play(")[0])
+
+
+@seeded
+@given(scenarios(ALL))
+def test_a_scenario_survives_both_of_its_texts(scenario):
+    assert texts.decode(texts.encode(scenario)) == scenario
+    assert eval(texts.as_python(scenario), vars(language).copy()) == scenario
+
+
+@seeded
+@given(scenarios(BARE))
+def test_without_capabilities_only_the_required_part_is_drawn(scenario):
+    for each in (scenario, *(confine(s, BARE) for s in shrinking.simpler(scenario))):
+        source = texts.as_python(each)
+        assert not re.search(r"Clip|Freeze|Summon|Save|Load|sync=|reentrant", source)
+        assert not re.search(r"strategy|prefetch|precision|offload|replicas", source)
+
+
+@seeded
+@given(st.data())
+def test_steering_leaves_out_a_forward_between_backward_and_step(data):
+    scenario = data.draw(scenarios(replace(ALL, deviating={"train.forward_before_step"})))
+    assert "Evaluate Step" not in " ".join(type(each).__name__ for each in scenario.steps)
+
+
+def test_every_hazard_belongs_to_a_clause():
+    assert {*hazards.SET_UPS, *hazards.STEPS} <= {each.id for each in catalogue()}
+
+
+@pytest.mark.parametrize("how", ["crashed", "hung"])
+def test_an_accident_is_shrunk_to_a_test_that_shows_it(tmp_path, how):
+    write(tmp_path, faulty=FAULTY)
+    options, env = ["--fsdp-impl=faulty.py:Faulty", "--fsdp-timeout=4"], {"HOW": how}
+    run = run_pytest(tmp_path, *SUITE, "--fsdp-clause=generated.*", *options, env=env)
+    (case,) = run.cases.values()
+    assert (case["status"], case["level"]) == (how, "recommended"), run.output
+    source = pasted(case["message"])
+    assert sorted(kinds(source)) == ["Accumulate", "Evaluate", "Scenario", "Step"]
+
+    write(tmp_path, test_pasted=source)
+    assert run_pytest(tmp_path, *options, env=env).statuses == {"test_scenario[w2]": how}
+    assert not (tmp_path / ".hypothesis").exists()
+
+
+def test_fuzz_finds_the_stale_weights_of_released_torch(tmp_path):
+    write(tmp_path, forgetful=FORGETFUL)
+    options = ["--fsdp-impl=forgetful.py:Forgetful", "--fsdp-seed=0", "--max-failures=1"]
+    done = command(tmp_path, "fuzz", *options, "--time=5m")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "wrong output after 1 step" in done.stdout
+    assert re.search(r"(Evaluate|Forward) Step", " ".join(kinds(pasted(done.stdout))))
+
+
+def test_fuzz_ends_in_time_and_says_what_it_did(tmp_path):
+    done = command(tmp_path, "fuzz", "--fsdp-impl=tinyfsdp", "--fsdp-seed=0", "--time=3")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"tinyfsdp 1.0 on sim .*: [1-9]\d* scenarios passed", done.stdout)
+    assert "such as 90s" in command(tmp_path, "fuzz", "--fsdp-impl=x", "--time=soon").stderr

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store
 
 from fsdp_conformance import simulator
 from fsdp_conformance.harness.target import SIM, SIM_DEVICES, Machine, Target, TargetError
@@ -91,7 +92,11 @@ def point_cuda_at_sim(target: Target, most_ranks: int) -> None:
     simulator.stand_in_for_cuda()
 
 
-def join(target: Target, index: int, rank: int, size: int, store: str) -> torch.device:
+def file_store(path: str, size: int) -> Store:
+    return FileStore(path, size)
+
+
+def join(target: Target, index: int, rank: int, size: int, store: Store) -> torch.device:
     """Bind this process to its device, and join the default process group."""
     backend, device = target.backend, torch.device("cpu")
     if target.device == SIM and vendor_backend() != SIM:
@@ -101,7 +106,7 @@ def join(target: Target, index: int, rank: int, size: int, store: str) -> torch.
         torch.accelerator.set_device_index(index)
     dist.init_process_group(
         backend,
-        store=torch._C._distributed_c10d.FileStore(store, size),
+        store=store,
         rank=rank,
         world_size=size,
         timeout=_NEVER,

@@ -13,6 +13,7 @@ from unittest import mock
 
 import pytest
 
+from fsdp_conformance.harness.nodes.launch import MARK
 from fsdp_conformance.harness.report.model import Report
 
 _PASSED_ON = ("impl", "device", "backend", "world-size", "timeout", "seed", "expect")
@@ -45,14 +46,17 @@ def run_on_ranks(
     plugins: Sequence[object] = (),
     environment: Mapping[str, str] | None = None,
 ) -> Report:
-    """Run quietly, whatever pytest settings lie around. `folder` is for scratch files."""
+    """Run quietly, on this machine, whatever settings lie around. `folder` is for scratch files."""
     errors, report = _UsageErrors(), folder / "report.json"
     arguments = [
         *(str(file), *arguments, "-c", os.devnull, f"--rootdir={folder}", "--noconftest"),
         *("--import-mode=importlib", "-p", "no:cacheprovider", "--capture=no"),
         f"--fsdp-report={report}",
     ]
-    variables = mock.patch.dict(os.environ, {**(environment or {}), "PYTEST_ADDOPTS": ""})
+    variables = mock.patch.dict(
+        os.environ,
+        {**(environment or {}), "PYTEST_ADDOPTS": "", MARK: "", "GITHUB_STEP_SUMMARY": ""},
+    )
     with variables, contextlib.redirect_stdout(io.StringIO()):
         code = pytest.main(arguments, plugins=[errors, *plugins])
     if errors.caught:

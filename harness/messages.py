@@ -1,4 +1,4 @@
-"""What pytest, the template and the ranks say to each other: typed JSON over a socket pair."""
+"""What pytest, the template, the ranks and other nodes say to each other: typed JSON."""
 
 from __future__ import annotations
 
@@ -45,6 +45,10 @@ class Fork:
     size: int
     device_index: int
     store: str
+    """A file on this node. The ranks meet through it, unless there is a `meeting`."""
+    local_size: int
+    meeting: str
+    """The prefix in torchrun's store under which the ranks of several nodes meet."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,8 @@ class Run:
     """Run a test. The answer is `Done`, after `Ended` if it did not pass."""
 
     key: str
+    case: str
+    """The case's id, from which another node finds its own key."""
     tmp_path: str | None
     example: str = ""
     """For a test that is searched."""
@@ -170,6 +176,7 @@ class Done:
     """Text, file and line."""
     snapshots: list[tuple[str, int, str, bool]] = field(default_factory=list)
     """File, line and value of each expecttest snapshot under acceptance, and if it changed."""
+    measurements: list[tuple[str, str, int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -177,9 +184,80 @@ class WantsTerminal:
     """The rank has reached a breakpoint."""
 
 
+# The first node to another
+
+
+@dataclass(frozen=True)
+class Introduce:
+    """The answer is `Hello`."""
+
+
+@dataclass(frozen=True)
+class Seats:
+    """Start these ranks of a world. The answer is `Ready`."""
+
+    size: int
+    ranks: list[int]
+    meeting: str
+
+
+@dataclass(frozen=True)
+class Clear:
+    """Kill the ranks. The answer is `Ready`."""
+
+
+@dataclass(frozen=True)
+class Forward:
+    rank: int
+    message: Message
+
+
+@dataclass(frozen=True)
+class ShowStacks:
+    """In a `Forward`: have the rank write its stacks."""
+
+
+@dataclass(frozen=True)
+class Look:
+    """Ask whether a path exists there too. The answer is `Seen`."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Goodbye:
+    """The last message, in either direction."""
+
+    reason: str
+    code: int = 2
+    """What to exit with."""
+
+
+# Another node to the first
+
+
+@dataclass(frozen=True)
+class Seen:
+    exists: bool
+
+
+@dataclass(frozen=True)
+class News:
+    """All that has come from a rank since the last news."""
+
+    rank: int
+    collectives: str = ""
+    stdout: str = ""
+    stderr: str = ""
+    stacks: str = ""
+    said: list[Message] = field(default_factory=list)
+    exit_code: int | None = None
+
+
 Message = (
     Start | Collect | Fork | Signal | Progress | Hello | Rejected | Forked | Exited
     | Run | Settle | Terminal | Ready | Ended | Done | WantsTerminal
+    | Introduce | Seats | Clear | Forward | ShowStacks | Look | Goodbye | Seen | News
 )  # fmt: skip
 _TYPES = {
     cls.__name__: cls for cls in (*Message.__args__, Implementation, Restart, Target, Machine)

@@ -1,5 +1,8 @@
 """Exceptions that give a case a status other than `failed`."""
 
+UNDECLARED = "the adapter does not declare "
+"""Begins the message of `Unsupported`, before the capabilities."""
+
 
 class Signal(Exception):
     """Base of the exceptions below. None of them ever counts as a library's own refusal."""

@@ -1,4 +1,4 @@
-"""How a case can end."""
+"""How a case and a run can end."""
 
 from __future__ import annotations
 
@@ -24,6 +24,12 @@ class Status(StrEnum):
     """It went wrong as expected. That keeps CI green, and never counts as a pass."""
     UNEXPECTED_PASS = "unexpected-pass"
     """It passed although a known deviation covers it, which fails the run."""
+
+
+class Verdict(StrEnum):
+    CONFORMANT = "conformant"
+    NOT_CONFORMANT = "not-conformant"
+    INCOMPLETE = "incomplete"
 
 
 FAULTS = frozenset({Status.FAILED, Status.CRASHED, Status.HUNG})

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import socket
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from fsdp_conformance.harness.adapter.capabilities import (
     Capability,
     Situation,
 )
+from fsdp_conformance.harness.adapter.loading import load_adapter
 from fsdp_conformance.harness.adapter.recipe import (
     OptimizerFactory,
     Options,
@@ -30,7 +32,7 @@ from fsdp_conformance.harness.adapter.recipe import (
 from fsdp_conformance.harness.judge.optimizers import sgd
 from fsdp_conformance.harness.judge.trial import Trial
 from fsdp_conformance.harness.probes.model import ModelProbe
-from fsdp_conformance.harness.signals import NotRun, Signal, Unsupported
+from fsdp_conformance.harness.signals import UNDECLARED, NotRun, Signal, Unsupported
 from fsdp_conformance.harness.target import SIM
 
 T = TypeVar("T")
@@ -59,6 +61,8 @@ class World:
     seed: int
     side_group: dist.ProcessGroup
     """All ranks, over gloo: the harness's own talk stays off the library's wire."""
+    measurements: list[tuple[str, str, int]] = field(default_factory=list, repr=False)
+    """Series, label and bytes of each figure that this rank wants in the report."""
     _open: list[Sharded] = field(default_factory=list, repr=False)
 
     # Gates
@@ -69,7 +73,7 @@ class World:
     def require(self, *capabilities: Capability) -> None:
         """End the case as `unsupported` or `not-run` unless it can use these capabilities."""
         if missing := sorted(each for each in capabilities if not self.supports(each)):
-            raise Unsupported(f"the adapter does not declare {', '.join(missing)}")
+            raise Unsupported(UNDECLARED + ", ".join(missing))
         if idle := sorted(NEED_AN_ACCELERATOR.intersection(capabilities)):
             self.require_accelerator(", ".join(idle))
 
@@ -110,9 +114,13 @@ class World:
 
     def other_device(self) -> torch.device:
         """Collective: another rank's device. Any other may be leased to another pool."""
-        others = [device for device in self.gather(self.device) if device != self.device]
+        here = socket.gethostname()
+        places = self.gather((here, self.device))
+        others = [device for host, device in places if host == here and device != self.device]
+        if not all(self.gather(bool(others))):
+            others = []
         if not others:
-            raise NotRun(f"the case needs two devices, and all ranks are on {self.device}")
+            raise NotRun("the case needs ranks on two devices of each machine")
         return others[0]
 
     def keep_busy(self) -> None:
@@ -126,7 +134,15 @@ class World:
         devices.synchronize(self.device)
         return devices.allocated(self.device)[0]
 
+    def record(self, series: str, figures: Iterable[tuple[str, int]]) -> None:
+        """Put labelled counts of bytes into the report."""
+        self.measurements += [(str(series), str(label), int(count)) for label, count in figures]
+
     # The library
+
+    def control(self) -> World:
+        """The same ranks with DistributedDataParallel in the library's place."""
+        return replace(self, adapter=load_adapter("ddp"))
 
     def seeded(self, factory: Callable[[], T], offset: int = 0) -> Callable[[], T]:
         """`factory`, made to build the same thing on every call and on every rank."""

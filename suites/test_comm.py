@@ -95,7 +95,10 @@ def assert_moves(wire: Sequence[Collective], **bounds: tuple[float, float]) -> N
 def test_full(fsdp_world: World) -> None:
     """A step must gather from P to 2 P, once for forward and once for backward, and must reduce
     P."""
-    assert_moves(Run(fsdp_world).step(), gathered=(1, 2), reduced=(1, 1))
+    wire = Run(fsdp_world).step()
+    fsdp_world.record("collectives", [(each.op, each.nbytes) for each in wire])
+
+    assert_moves(wire, gathered=(1, 2), reduced=(1, 1))
 
 
 @clause("comm.options", Level.OPTIONAL)

@@ -249,6 +249,26 @@ def test_steady(fsdp_world: World) -> None:
     assert not grown, f"over six steps, these readings grew by so many bytes: {grown}"
 
 
+@clause("memory.below_ddp", Level.CORE)
+def test_below_ddp(fsdp_world: World) -> None:
+    """Training a deep model under Adam must peak lower than under DistributedDataParallel, which is
+    measured beside it: by all but a rank's share of four copies of the model, less a few units."""
+    sizes, depth = Sizes.on(fsdp_world), DEPTHS[1]
+    x = torch.ones(1, sizes.width, device=fsdp_world.device)
+
+    def peak(world: World, series: str) -> int:
+        meter = Meter(world.device)
+        recipe = world.recipe(lambda: Stack(depth, sizes.width), Stack.units(depth), optimizer=adam)
+        readings = read_steps(meter, world.shard(recipe), x)
+        world.record(series, readings.items())
+        return max(readings.values())
+
+    ours, ddp = peak(fsdp_world, "memory"), peak(fsdp_world.control(), "ddp memory")
+
+    most = ddp - (4 * depth * (1 - 1 / fsdp_world.size) - WORKING) * sizes.unit
+    assert ours <= most, f"the peak is {ours} bytes against DDP's {ddp}, and may be {most:.0f}"
+
+
 @clause("memory.saving_grows", Level.OPTIONAL, needs=[Capability.SUBGROUP])
 @world_size(4)
 def test_saving_grows(fsdp_world: World) -> None:

@@ -16,6 +16,7 @@ SHARDING = {
     "memory.no_sync",
     "memory.checkpointing",
     "memory.saving_grows",
+    "memory.below_ddp",
     "comm.full",
     "comm.frozen",
 }

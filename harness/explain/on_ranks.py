@@ -13,7 +13,6 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance.harness.adapter.loading import load_adapter
 from fsdp_conformance.harness.adapter.recipe import Options, Precision, Recipe, Strategy
 from fsdp_conformance.harness.clauses import world_size
 from fsdp_conformance.harness.explain import subject
@@ -56,7 +55,7 @@ def test_survey(fsdp_world: World, asked: Request, folder: Path) -> None:
 
 @pytest.mark.parametrize("which", ["library", "ddp"])
 def test_memory(fsdp_world: World, asked: Request, folder: Path, which: str) -> None:
-    world = fsdp_world if which == "library" else replace(fsdp_world, adapter=load_adapter("ddp"))
+    world = fsdp_world if which == "library" else fsdp_world.control()
     made, low = Subject.build(asked, world), _LOW.get(asked.precision)
     made.model.cpu()
     recipe, call = _recipe(world, asked, made), made.inputs(world.device, low)

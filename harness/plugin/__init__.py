@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+import signal
+from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
 from fsdp_conformance.harness.combinations import parametrize
+from fsdp_conformance.harness.nodes.launch import MARK
 from fsdp_conformance.harness.plugin import suite_files
 from fsdp_conformance.harness.plugin.collection import Collection
 from fsdp_conformance.harness.plugin.options import add_options, read_settings
+from fsdp_conformance.harness.processes import die_with_parent
 
 if TYPE_CHECKING:
     from fsdp_conformance.harness.plugin.stage import Stage
@@ -21,6 +25,21 @@ _STAGE: pytest.StashKey[Stage] = pytest.StashKey()
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add_options(parser)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    """Under torchrun, one process on each node takes part, and only the first node's writes."""
+    is_rank = config.pluginmanager.has_plugin("fsdp-worker")
+    if MARK in os.environ and not is_rank and (launch := read_settings(config).launch):
+        if launch.nodes > 1 and config.getoption("numprocesses", None):
+            raise pytest.UsageError("-n cannot be used across nodes; run without it")
+        if launch.spare:
+            raise SystemExit(0)
+        die_with_parent(os.getppid(), signal.SIGTERM)
+        if launch.node:
+            config.option.xmlpath = None
+    return (yield)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -33,7 +52,11 @@ def pytest_configure(config: pytest.Config) -> None:
     settings = read_settings(config)
     collection = Collection(settings)
     config.pluginmanager.register(collection, "fsdp-collection")
-    if settings.impl:
+    if settings.impl and settings.launch and settings.launch.node:
+        from fsdp_conformance.harness.nodes.supplier import Supplier
+
+        config.pluginmanager.register(Supplier(_stage(config), collection), "fsdp-supplier")
+    elif settings.impl:
         from fsdp_conformance.harness.plugin.recorder import Recorder
         from fsdp_conformance.harness.plugin.runner import Runner
 

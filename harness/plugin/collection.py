@@ -25,7 +25,7 @@ class Collection:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._cases: dict[str, Case] = {}
+        self.cases: dict[str, Case] = {}
         self._problems: list[str] = []
         self.chosen: list[Case] = []
         self.selection = Selection()
@@ -46,7 +46,7 @@ class Collection:
         assert node.parent
         cases = [Case.from_parent(node.parent, test=node, size=size) for size in self._sizes(node)]
         for case in cases:
-            twin = self._cases.setdefault(case.case_id, case)
+            twin = self.cases.setdefault(case.case_id, case)
             if (twin.path, twin.nodeid) != (case.path, case.nodeid):
                 self._problems.append(f"{twin.nodeid} and {case.nodeid} are both {case.case_id}")
         return cases
@@ -88,10 +88,10 @@ class Collection:
         return isinstance(item, Case) and any(_selects(p, item) for p in self._settings.clauses)
 
     def _misses(self, pattern: str) -> bool:
-        return not any(_selects(pattern, case) for case in self._cases.values())
+        return not any(_selects(pattern, case) for case in self.cases.values())
 
     def _no_match(self, pattern: str) -> str:
-        ids = sorted({case.clause.id for case in self._cases.values() if case.clause})
+        ids = sorted({case.clause.id for case in self.cases.values() if case.clause})
         areas = sorted({f"{each.partition('.')[0]}.*" for each in ids})
         close = difflib.get_close_matches(pattern, ids + areas, n=1)
         hint = f" Did you mean '{close[0]}'?" if close else ""
@@ -101,12 +101,11 @@ class Collection:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self.chosen = [item for item in session.items if isinstance(item, Case)]
-        clauses = {case.case_id: case.clause.id for case in self._cases.values() if case.clause}
+        clauses = {case.case_id: case.clause.id for case in self.cases.values() if case.clause}
         self.selection = Selection(
             chosen=[case.case_id for case in self.chosen],
             collected={
-                case.case_id: [clauses.get(case.case_id), case.size]
-                for case in self._cases.values()
+                case.case_id: [clauses.get(case.case_id), case.size] for case in self.cases.values()
             },
             catalogue=[each.id for each in catalogue()]
             if clauses and not session.testsfailed

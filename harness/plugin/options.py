@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import pytest
 
+from fsdp_conformance.harness.nodes.launch import Launch
+
 T = TypeVar("T", int, float)
 
 MOST_RANKS = 64
@@ -23,12 +25,14 @@ _OPTIONS: dict[str, tuple[str | None, str]] = {
     "world-size": ("N,...", "the number of ranks: 2 by default, or a list such as 1,2,3,4"),
     "clause": ("GLOB,...", "run only these clauses, such as 'summon.*', or these case ids"),
     "timeout": ("SECONDS", "the deadline of each case (default 120)"),
+    "node-timeout": ("SECONDS", "under torchrun, the silence that loses a node (default 30)"),
     "seed": ("N", "the base seed (default 0)"),
     "isolate": (None, "start fresh ranks for each case"),
     "full-product": (None, "run every combination of options, not only every pair"),
     "require-conformant": (None, "exit 0 if the verdict is conformant, and non-zero if not"),
     "expect": ("FILE", "a TOML file of known deviations, besides the adapter's own"),
     "report": ("FILE", "write a JSON report"),
+    "html": ("FILE", "write the report as one self-contained page"),
     "debug-rank": ("RANK", "the only rank that stops at breakpoint() and under --pdb"),
 }
 
@@ -64,8 +68,12 @@ class Settings:
     require_conformant: bool
     expect: Path | None
     report: Path | None
+    html: Path | None
     debug_rank: int | None
     sim_devices: int | None
+    launch: Launch | None
+    """Set under torchrun."""
+    node_timeout: float
 
 
 class _Reader:
@@ -127,9 +135,10 @@ def read_settings(config: pytest.Config) -> Settings:
     impl = read.text("impl")
     if impl and impl.rpartition(":")[0].endswith(".py") and not read.given("impl"):
         impl = str(read.path("impl"))
+    launch = Launch.detect() if impl else None
     sizes = [
         _count("--fsdp-world-size", size)
-        for item in read.items("world-size") or ["2"]
+        for item in read.items("world-size") or [str(max(2, launch.processes) if launch else 2)]
         for size in item.split()
     ]
     timeout, seed = read.text("timeout") or "120", read.text("seed") or "0"
@@ -137,7 +146,7 @@ def read_settings(config: pytest.Config) -> Settings:
     sim_devices = os.environ.get("FSDP_CONFORMANCE_SIM_DEVICES")
     return Settings(
         impl=impl,
-        demanded=read.given("impl") or read.given("report"),
+        demanded=any(map(read.given, ("impl", "report", "html"))),
         device=(read.text("device") or "auto").lower(),
         backend=(read.text("backend") or "").lower() or None,
         world_sizes=tuple(dict.fromkeys(sizes)),
@@ -149,12 +158,17 @@ def read_settings(config: pytest.Config) -> Settings:
         require_conformant=bool(read.raw("require-conformant")),
         expect=read.path("expect"),
         report=read.path("report"),
+        html=read.path("html"),
         debug_rank=(
             _number("--fsdp-debug-rank", debug_rank, int, 0, last, f"a rank from 0 to {last}")
             if debug_rank
             else None
         ),
         sim_devices=_count("FSDP_CONFORMANCE_SIM_DEVICES", sim_devices) if sim_devices else None,
+        launch=launch,
+        node_timeout=_number(
+            "--fsdp-node-timeout", read.text("node-timeout") or "30", float, 2, 1e6, "2 s or more"
+        ),
     )
 
 

@@ -13,16 +13,15 @@ import pytest
 
 from fsdp_conformance.harness.adapter.capabilities import Capability
 from fsdp_conformance.harness.clauses import SPEC_VERSION, Level
-from fsdp_conformance.harness.plugin import snapshots
+from fsdp_conformance.harness.plugin import publishing, snapshots
 from fsdp_conformance.harness.plugin.basics import first_failure_only
 from fsdp_conformance.harness.plugin.collection import Collection
-from fsdp_conformance.harness.plugin.options import require_writable
 from fsdp_conformance.harness.plugin.stage import Stage
 from fsdp_conformance.harness.report import summary
 from fsdp_conformance.harness.report.deviations import unmatched
 from fsdp_conformance.harness.report.model import CaseRecord, Environment, Library, Report
-from fsdp_conformance.harness.report.verdict import Verdict, gaps, judge
-from fsdp_conformance.harness.status import FAULTS, IDLE, Status
+from fsdp_conformance.harness.report.verdict import gaps, judge
+from fsdp_conformance.harness.status import FAULTS, IDLE, Status, Verdict
 
 _WORDS = {
     Status.CRASHED: ("failed", "C"),
@@ -45,12 +44,12 @@ class Recorder:
         self._snapshots: list[snapshots.Snapshot] = []
         self._spoilers: dict[str, list[str]] = {}
         self._report: Report | None = None
+        self._fatal: list[str] = []
         self._notes: list[str] = []
         self._problems: list[str] = []
 
     def pytest_sessionstart(self) -> None:
-        if self._settings.report:
-            require_writable("--fsdp-report", self._settings.report)
+        publishing.check_paths(self._settings)
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, _interrupt)
@@ -61,7 +60,8 @@ class Recorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if fields := getattr(report, "fsdp_case", None):
-            self._records[fields["id"]] = CaseRecord(**fields)
+            self._records[fields["id"]] = CaseRecord.from_plain(fields)
+            self._fatal += filter(None, [getattr(report, "fsdp_fatal", "")])
             self._snapshots += getattr(report, "fsdp_snapshots", [])
             if reason := getattr(report, "fsdp_spoiled", ""):
                 self._spoilers.setdefault(reason, []).append(fields["id"])
@@ -90,12 +90,9 @@ class Recorder:
         ]
         expected = self._settings.demanded or self._collection.selection.chosen
         self._report = report = self._build(exitstatus == pytest.ExitCode.INTERRUPTED)
-        if path := self._settings.report:
-            try:
-                report.write(path)
-                self._notes.append(f"report: {path}")
-            except OSError as error:
-                self._problems.append(f"cannot write the report {path}: {error}")
+        notes, problems = publishing.publish(report, self._settings)
+        self._notes += notes
+        self._problems += problems
         if self._settings.require_conformant:
             session.exitstatus = exitstatus = self._follow_verdict(report, exitstatus, session)
         if exitstatus == pytest.ExitCode.OK and self._problems:
@@ -139,7 +136,8 @@ class Recorder:
         if not report or not (report.cases or self._notes or self._problems):
             return
         terminalreporter.section("FSDP conformance")
-        for line in (*summary.table(report), *summary.remarks(report), *self._notes):
+        remarks = summary.wrapped(summary.remarks(report))
+        for line in (*summary.table(report), *remarks, *self._notes):
             terminalreporter.line(line)
         for line in (*self._problems, *advice):
             terminalreporter.line(line, red=True)
@@ -151,7 +149,7 @@ class Recorder:
         selection, sizes = self._collection.selection, self._settings.world_sizes
         order = {case: index for index, case in enumerate(selection.chosen)}
         cases = sorted(self._records.values(), key=lambda case: order.get(case.id, 0))
-        missing = gaps(cases, selection, sizes, interrupted)
+        missing = self._fatal[:1] + gaps(cases, selection, sizes, interrupted)
         return Report(
             spec_version=SPEC_VERSION,
             suite_version=version("fsdp-conformance"),
@@ -159,6 +157,7 @@ class Recorder:
             incomplete=missing,
             implementation=self._library(),
             environment=self._environment(),
+            deviations=[entry.record() for entry in self._stage.deviations],
             unmatched_deviations=unmatched(self._stage.deviations, selection, sizes),
             cases=cases,
         )
@@ -188,6 +187,8 @@ class Recorder:
             python=platform.python_version(),
             world_sizes=list(self._settings.world_sizes),
             seed=self._settings.seed,
+            full_product=self._settings.full_product,
+            nodes=self._settings.launch.nodes if self._settings.launch else 1,
         )
 
 
@@ -196,6 +197,7 @@ def _none_ran(report: Report) -> bool:
 
 
 def _interrupt(*_: object) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Another one would cost the report.
     raise KeyboardInterrupt("SIGTERM")
 
 

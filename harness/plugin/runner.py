@@ -9,15 +9,20 @@ import re
 import shlex
 import shutil
 import sys
+import uuid
 import warnings
 from collections.abc import Generator
+from dataclasses import asdict, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from fsdp_conformance.harness.clauses import Level
 from fsdp_conformance.harness.messages import Run, Terminal
+from fsdp_conformance.harness.nodes.remote import Node, NodeLost
+from fsdp_conformance.harness.plugin import records
 from fsdp_conformance.harness.plugin.case import Case, CaseFailed
 from fsdp_conformance.harness.plugin.collection import Collection
 from fsdp_conformance.harness.plugin.snapshots import agreed_snapshots
@@ -25,10 +30,10 @@ from fsdp_conformance.harness.plugin.stage import Stage
 from fsdp_conformance.harness.pool.diagnosis import Outcome
 from fsdp_conformance.harness.pool.ledger import name_ranks
 from fsdp_conformance.harness.pool.pool import Pool, Result
-from fsdp_conformance.harness.pool.ranks import Rank
+from fsdp_conformance.harness.pool.rank import Rank
 from fsdp_conformance.harness.pool.template import TemplateError
 from fsdp_conformance.harness.processes import die_with_parent, item_key
-from fsdp_conformance.harness.report.model import CaseRecord
+from fsdp_conformance.harness.report.model import Measurement
 from fsdp_conformance.harness.search.space import Space
 from fsdp_conformance.harness.status import FAULTS, IDLE, RED, Status
 
@@ -40,7 +45,7 @@ REFUSED_FIXTURES = frozenset(
 )
 """These act on pytest's own process, so on a rank their effect would be lost."""
 
-_RESULT: pytest.StashKey[tuple[Outcome, dict[str, Any]]] = pytest.StashKey()
+_RESULT: pytest.StashKey[tuple[Outcome, dict[str, Any], list[Measurement]]] = pytest.StashKey()
 
 
 class RankWarning(Warning):
@@ -55,14 +60,18 @@ class Runner:
         self._stage = stage
         self._settings = stage.settings
         self._collection = collection
+        self._nodes: list[Node] = []
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionstart(self) -> None:
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
         if hasattr(self._config, "workerinput"):
             die_with_parent(os.getppid())  # Or a killed controller would leave ranks running.
         _ = self._stage.template
         if not self._config.pluginmanager.has_plugin("dsession"):
             _import_torch()  # The tests need it, and the template is busy with it meanwhile.
+        self._nodes = [Node(name, link) for name, link in self._stage.links.items()]
+        for node in self._nodes:
+            self._config.add_cleanup(partial(_dismiss, node, session))
         _ = self._stage.deviations
 
     def pytest_collection_finish(self) -> None:
@@ -81,6 +90,7 @@ class Runner:
             isolate=self._settings.isolate,
             say=self._stage.say,
             lend=self._lend_terminal,
+            nodes=self._nodes,
         )
 
     @pytest.hookimpl(tryfirst=True)
@@ -106,10 +116,16 @@ class Runner:
         extras = {
             "fsdp_snapshots": snapshots if result.outcome.status == Status.PASSED else [],
             "fsdp_spoiled": result.spoiled,
+            "fsdp_fatal": result.outcome.summary.partition("\n")[0] if result.fatal else "",
         }
-        case.stash[_RESULT] = outcome, extras
+        measurements = [
+            Measurement(rank, *each)
+            for rank, done in result.done.items()
+            for each in done.measurements
+        ]
+        case.stash[_RESULT] = outcome, extras, measurements
         if result.fatal:
-            case.session.shouldfail = "stopping, since ranks cannot start"
+            case.session.shouldfail = f"stopping, since {extras['fsdp_fatal']}"
         if outcome.status in IDLE:
             raise pytest.skip.Exception(outcome.summary)
         if outcome.status == Status.KNOWN_DEVIATION or outcome.expected:
@@ -138,17 +154,32 @@ class Runner:
 
     def _attempt(self, case: Case, example: str = "") -> Result:
         shared = None
-        if "tmp_path" in case.test.fixturenames:
-            factory = self._config._tmp_path_factory  # type: ignore[attr-defined]
-            shared = str(factory.mktemp(re.sub(r"\W", "_", case.name)[:30]))
         try:
             pool = self._pool
+            if "tmp_path" in case.test.fixturenames:
+                if self._apart and case.size > 1:
+                    return Result(Outcome(Status.NOT_RUN, self._apart))
+                shared = str(self._new_folder(re.sub(r"\W", "_", case.name)[:30]))
+        except NodeLost as error:
+            return Result(Outcome(Status.ERROR, str(error)), fatal=True)
         except TemplateError as error:
             return Result(Outcome(Status.ERROR, f"ranks cannot start: {error}"), fatal=True)
-        result = pool.run(Run(item_key(case.test), shared, example), case.size)
+        result = pool.run(Run(item_key(case.test), case.case_id, shared, example), case.size)
         if example and shared:
             shutil.rmtree(shared, ignore_errors=True)  # A search would leave thousands.
         return result
+
+    def _new_folder(self, name: str) -> Path:
+        folder: Path = self._config._tmp_path_factory.mktemp(name)  # type: ignore[attr-defined]
+        return folder
+
+    @cached_property
+    def _apart(self) -> str:
+        """Why the ranks cannot share a folder, if they cannot."""
+        probe = str(self._new_folder(uuid.uuid4().hex)) if self._nodes else ""
+        blind = next((node for node in self._nodes if not node.sees(probe)), None)
+        advice = "pass a --basetemp on a file system that the nodes share"
+        return f"{blind.name} cannot see the first node's tmp_path; {advice}" if blind else ""
 
     def _apply_deviations(self, case: Case, outcome: Outcome) -> Outcome:
         clause = case.clause.id if case.clause else None
@@ -235,18 +266,25 @@ class Runner:
         if isinstance(item, Case) and (
             call.when == "call" or (call.when == "setup" and call.excinfo)
         ):
-            outcome, extras = item.stash.get(_RESULT, (None, {}))
+            outcome, extras, measurements = item.stash.get(_RESULT, (None, {}, []))
             if outcome and outcome.status in IDLE:
                 reason = (
                     f"{outcome.status}: " * (outcome.status != Status.SKIPPED) + outcome.summary
                 )
                 report.longrepr = (str(item.path), (item.location[1] or 0) + 1, reason)
             # Attributes of plain data travel from an xdist worker with the report.
-            record = _record(item, outcome, report)
-            vars(report).update(extras, fsdp_case=vars(record))
-            item.user_properties += [("fsdp_case", record.id), ("fsdp_status", record.status)]
+            record = records.of_case(item, outcome, report, measurements)
+            if record.status in RED or record.status == Status.KNOWN_DEVIATION:
+                record = replace(record, command=self._command(item))
+            vars(report).update(extras, fsdp_case=asdict(record))
+            item.user_properties += records.junit_properties(record)
             call.excinfo = None  # --pdb has stopped on the rank; here there is nothing to see.
         return report
+
+
+def _dismiss(node: Node, session: pytest.Session) -> None:
+    """All nodes exit alike, so that torchrun and Slurm see one result."""
+    node.close(int(session.exitstatus))
 
 
 def _import_torch() -> None:
@@ -266,26 +304,3 @@ def _apply_level(case: Case, outcome: Outcome) -> Outcome:
         summary = f"a core clause cannot be refused: {outcome.summary}"
         return Outcome(Status.FAILED, summary, ranks=list(range(case.size)), refused=True)
     return outcome
-
-
-def _record(case: Case, outcome: Outcome | None, report: pytest.TestReport) -> CaseRecord:
-    if outcome is None and report.skipped:  # By a mark, before it reached the ranks.
-        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.wasxfail
-        outcome = Outcome(Status.SKIPPED, str(reason).removeprefix("Skipped: "))
-    outcome = outcome or Outcome(Status.ERROR, report.longreprtext)
-    status, message = outcome.status, "\n\n".join(filter(None, [outcome.summary, outcome.details]))
-    if status in FAULTS and hasattr(report, "wasxfail"):
-        status = Status.KNOWN_DEVIATION
-    elif status == Status.PASSED and report.failed:  # A strict xfail mark.
-        status, message = Status.UNEXPECTED_PASS, report.longreprtext
-    return CaseRecord(
-        id=case.case_id,
-        clause=case.clause.id if case.clause else None,
-        level=case.clause.level.value if case.clause else None,
-        status=status.value,
-        world_size=case.size,
-        seconds=round(report.duration, 4),
-        message=message,
-        ranks=outcome.ranks,
-        refused=outcome.refused,
-    )

@@ -14,6 +14,8 @@ import pytest
 from fsdp_conformance.harness.adapter.capabilities import NEED_AN_ACCELERATOR, Capability
 from fsdp_conformance.harness.clauses import catalogue
 from fsdp_conformance.harness.messages import Hello, Start
+from fsdp_conformance.harness.nodes import muster
+from fsdp_conformance.harness.nodes.link import Link
 from fsdp_conformance.harness.plugin.options import Settings
 from fsdp_conformance.harness.pool.template import Template, TemplateError
 from fsdp_conformance.harness.report.deviations import Deviation, DeviationError, load_deviations
@@ -42,7 +44,8 @@ class Stage:
             sys_path=[str(entry) for entry in sys.path],
             scratch=str(Path(tempfile.gettempdir(), f"fsdp-conformance-{uuid.uuid4().hex}")),
         )
-        template = Template(start, str(invocation.dir), settings.timeout)
+        loopback = not (settings.launch and settings.launch.leaves_the_machine)
+        template = Template(start, str(invocation.dir), settings.timeout, loopback)
         self._config.add_cleanup(template.close)
         return template
 
@@ -67,6 +70,23 @@ class Stage:
             ]
         except DeviationError as error:
             raise pytest.UsageError(str(error)) from error
+
+    @cached_property
+    def links(self) -> dict[str, Link]:
+        """By name: from the first node to all others, or from another to the first."""
+        settings, launch = self.settings, self.settings.launch
+        if not launch or launch.nodes == 1:
+            return {}
+        _ = self.template
+        serve = launch.node == 0 and not launch.agent_store
+        self._store = launch.connect(settings.timeout + 600, serve=serve)
+        try:
+            facts = muster.facts(self.hello, settings.seed, settings.full_product)
+        except pytest.UsageError as error:
+            facts = {"problem": str(error)}
+        names = muster.muster(launch, self._store, facts, self.say)
+        peers = [0] if launch.node else range(1, launch.nodes)
+        return {names[peer]: Link(launch, peer, settings.node_timeout) for peer in peers}
 
     def conditions(self, size: int) -> Conditions:
         """What generated examples must keep to at this world size."""

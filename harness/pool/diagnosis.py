@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from fsdp_conformance.harness.messages import Ended
 from fsdp_conformance.harness.pool.ledger import Ledger, name_ranks
-from fsdp_conformance.harness.pool.ranks import Rank, Ranks
+from fsdp_conformance.harness.pool.rank import Rank
+from fsdp_conformance.harness.pool.ranks import Ranks
 from fsdp_conformance.harness.pool.stacks import tidy_stacks
 from fsdp_conformance.harness.processes import describe_exit
 from fsdp_conformance.harness.status import IDLE, Status

@@ -9,13 +9,32 @@ _KEPT = 16_000
 
 
 class Output:
+    def __init__(self) -> None:
+        self._head = self._tail = b""
+        self._total = 0
+
+    def add(self, data: bytes) -> None:
+        self._total += len(data)
+        room = _KEPT - len(self._head)
+        self._head += data[:room]
+        self._tail = (self._tail + data[room:])[-_KEPT:]
+
+    def take(self) -> str:
+        """The text since the last call."""
+        lost = self._total - len(self._head) - len(self._tail)
+        gap = f"\n[{lost} bytes left out]\n".encode() if lost else b""
+        text = (self._head + gap + self._tail).decode(errors="replace")
+        self._head, self._tail, self._total = b"", b"", 0
+        return text
+
+
+class Pipe(Output):
     """The reading end of a rank's standard output or error."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.descriptor, self.rank_end = os.pipe()
         os.set_blocking(self.descriptor, False)
-        self._head = self._tail = b""
-        self._total = 0
 
     def read(self) -> bool:
         """Take in what has arrived. False means that the rank has closed its end."""
@@ -23,17 +42,9 @@ class Output:
             data = os.read(self.descriptor, 1 << 20)
         except BlockingIOError:
             return True
-        self._total += len(data)
-        room = _KEPT - len(self._head)
-        self._head += data[:room]
-        self._tail = (self._tail + data[room:])[-_KEPT:]
+        self.add(data)
         return bool(data)
 
     def take(self) -> str:
-        """The text since the last call."""
         self.read()
-        lost = self._total - len(self._head) - len(self._tail)
-        gap = f"\n[{lost} bytes left out]\n".encode() if lost else b""
-        text = (self._head + gap + self._tail).decode(errors="replace")
-        self._head, self._tail, self._total = b"", b"", 0
-        return text
+        return super().take()

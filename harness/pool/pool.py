@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from fsdp_conformance.harness.messages import Done, Run
+from fsdp_conformance.harness.messages import Done, Run, Seats
+from fsdp_conformance.harness.nodes.launch import divide
+from fsdp_conformance.harness.nodes.remote import Node, NodeLost
 from fsdp_conformance.harness.pool.diagnosis import Outcome
 from fsdp_conformance.harness.pool.leases import Lease
-from fsdp_conformance.harness.pool.ranks import Rank, Ranks
+from fsdp_conformance.harness.pool.rank import Rank
+from fsdp_conformance.harness.pool.ranks import Ranks
 from fsdp_conformance.harness.pool.template import Template, TemplateError
 from fsdp_conformance.harness.pool.watchdog import Watchdog, await_ready
 from fsdp_conformance.harness.status import Status
-from fsdp_conformance.harness.target import Target, place_ranks
+from fsdp_conformance.harness.target import Target
 
 _START_SECONDS = 10
 """Time for ranks to start, on top of a case's deadline."""
@@ -29,7 +34,7 @@ class Result:
     spoiled: str = ""
     """Why the ranks had to be replaced although nothing failed."""
     fatal: bool = False
-    """Ranks cannot start at all, so there is no point in going on."""
+    """Ranks cannot start at all, or a node is lost, so there is no point in going on."""
 
 
 class Pool:
@@ -44,7 +49,9 @@ class Pool:
         isolate: bool,
         say: Callable[[str], None],
         lend: Callable[[Rank, bool], None],
+        nodes: Sequence[Node] = (),
     ) -> None:
+        self._nodes = nodes
         self._template = template
         self._target = target
         self._timeout = timeout
@@ -56,15 +63,23 @@ class Pool:
         self._size = 0
 
     def run(self, order: Run, size: int) -> Result:
-        if shortage := self._target.shortage(size):
-            return Result(Outcome(Status.NOT_RUN, shortage))
+        shares = divide(size, 1 + len(self._nodes))
         try:
-            return self._prepare(size) or self._run(order)
+            return self._shortage(shares) or self._prepare(size, shares) or self._run(order)
         except TemplateError as error:
             self.close()
-            return Result(Outcome(Status.ERROR, f"ranks cannot start: {error}"), fatal=True)
+            problem = str(error) if isinstance(error, NodeLost) else f"ranks cannot start: {error}"
+            return Result(Outcome(Status.ERROR, problem), fatal=True)
 
-    def _prepare(self, size: int) -> Result | None:
+    def _shortage(self, shares: list[list[int]]) -> Result | None:
+        targets = [self._target, *(node.target for node in self._nodes)]
+        for node, (target, share) in enumerate(zip(targets, shares, strict=True)):
+            if shortage := target.shortage(len(share)):
+                where = f"on node {node}, " if self._nodes else ""
+                return Result(Outcome(Status.NOT_RUN, where + shortage))
+        return None
+
+    def _prepare(self, size: int, shares: list[list[int]]) -> Result | None:
         if size != self._size or (self._lease and self._lease.should_give_way()):
             self.close()
         self._size = size
@@ -74,18 +89,22 @@ class Pool:
                 return None
             self._stop_ranks()  # One died between cases, which is not this case's doing.
         if self._target.devices and not self._lease:
-            count = self._target.devices_for(size)
+            count = self._target.devices_for(len(shares[0]))
             waiting = f"waiting for {count} {self._target.device} devices, which others hold"
             self._lease = Lease(self._target.devices, count, lambda: self._say(waiting))
         # One accident at start-up costs this case. A second in a row is no accident.
-        if (accident := self._start()) and self._start():
+        if (accident := self._start(shares)) and self._start(shares):
             accident.outcome.status, accident.fatal = Status.ERROR, True
             accident.outcome.summary = f"ranks cannot start: {accident.outcome.summary}"
         return accident
 
-    def _start(self) -> Result | None:
-        leased = self._lease.indices if self._lease else []
-        self._ranks = ranks = Ranks(self._template, place_ranks(leased, self._size))
+    def _start(self, shares: list[list[int]]) -> Result | None:
+        meeting = uuid.uuid4().hex if self._nodes else ""
+        own, *others = (Seats(self._size, share, meeting) for share in shares)
+        self._ranks = ranks = Ranks(self._template)
+        ranks.fork(own, self._lease.indices if self._lease else [])
+        for node, seats in zip(self._nodes, others, strict=True):
+            ranks.invite(node, seats)
         outcome = await_ready(ranks, self._timeout + _START_SECONDS, "starting")
         output = _take_output(ranks)
         if outcome is None:
@@ -112,7 +131,8 @@ class Pool:
 
     def close(self) -> None:
         """Stop the ranks and give the devices back. The pool can be used again."""
-        self._stop_ranks()
+        with contextlib.suppress(NodeLost):  # The next case, if there is one, finds out.
+            self._stop_ranks()
         lease, self._lease = self._lease, None
         if lease:
             lease.close()

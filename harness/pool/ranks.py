@@ -3,124 +3,54 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
-import json
 import os
 import select
 import shutil
-import signal
-import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 
-from fsdp_conformance.harness.messages import Channel, Done, Ended, Fork, Message, Ready
+from fsdp_conformance.harness.messages import Fork, Seats
+from fsdp_conformance.harness.nodes.remote import Node
 from fsdp_conformance.harness.pool.ledger import Ledger
-from fsdp_conformance.harness.pool.output import Output
+from fsdp_conformance.harness.pool.rank import LocalRank, Rank
 from fsdp_conformance.harness.pool.template import Template, TemplateError
-from fsdp_conformance.harness.processes import DUMP_STACKS, RankFiles, read_all
-from fsdp_conformance.harness.wire import Collective
-
-
-def _memory_file(name: str) -> int:
-    descriptor = os.memfd_create(name)
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
-    return descriptor
-
-
-class Rank:
-    """One process, and what it has said during the current case."""
-
-    def __init__(self, template: Template, order: Fork) -> None:
-        self.number = order.rank
-        self._template = template
-        ours, theirs = socket.socketpair()
-        self.channel = Channel(ours)
-        self.stdout, self.stderr = Output(), Output()
-        self._collectives, self._stacks = _memory_file("collectives"), _memory_file("stacks")
-        ends = (theirs.detach(), self.stdout.rank_end, self.stderr.rank_end)
-        try:
-            self.pid = template.fork(order, RankFiles(*ends, self._collectives, self._stacks))
-        finally:
-            for descriptor in ends:
-                os.close(descriptor)
-        self.begin()
-
-    def begin(self) -> None:
-        self.ended: Ended | None = None
-        self.done: Done | None = None
-        self.ready: Ready | None = None
-        self.wants_terminal = False
-        self._read = 0
-        os.ftruncate(self._collectives, 0)
-
-    @property
-    def exit_code(self) -> int | None:
-        return self._template.exits.get(self.pid)
-
-    @property
-    def finished(self) -> bool:
-        """It will log no more collectives in this case."""
-        return bool(self.ended or self.done) or self.exit_code is not None
-
-    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
-        with contextlib.suppress(ConnectionError):  # The template reports its death.
-            self.channel.send(message, descriptors)
-
-    def receive(self) -> bool:
-        alive = self.channel.fill()
-        while self.channel.inbox:
-            match message := self.channel.inbox.popleft():
-                case Ended():
-                    if not (self.ended and self.ended.traceback):
-                        self.ended = message
-                case Done():
-                    self.done = message
-                case Ready():
-                    self.ready = message
-                case _:
-                    self.wants_terminal = True
-        return alive
-
-    def new_collectives(self) -> list[Collective]:
-        whole, newline, _ = read_all(self._collectives, self._read).rpartition(b"\n")
-        self._read += len(whole + newline)
-        rows = json.loads(b"[" + whole.replace(b"\n", b",") + b"]")
-        return [Collective(group, tuple(ranks), *rest) for group, ranks, *rest in rows]
-
-    def stacks(self) -> str:
-        return read_all(self._stacks).decode(errors="replace")
-
-    def ask_for_stacks(self) -> None:
-        os.ftruncate(self._stacks, 0)
-        self._template.signal(self.pid, DUMP_STACKS)
-
-    def close(self) -> None:
-        self._template.exits.pop(self.pid, None)
-        self.channel.close()
-        outputs = (self.stdout.descriptor, self.stderr.descriptor)
-        for descriptor in (*outputs, self._collectives, self._stacks):
-            os.close(descriptor)
+from fsdp_conformance.harness.target import place_ranks
 
 
 class Ranks(list[Rank]):
-    """The ranks of one world."""
+    """The ranks of one world. On a node that only supplies ranks, its own part of them."""
 
-    def __init__(self, template: Template, device_indices: Sequence[int]) -> None:
+    def __init__(self, template: Template) -> None:
         self._template = template
         self._directory = tempfile.mkdtemp(prefix="pool-", dir=template.scratch)
-        store, size = os.path.join(self._directory, "store"), len(device_indices)
+        self._local: list[LocalRank] = []
+        self._nodes: list[Node] = []
         self._poller = select.poll()
         self._readers: dict[int, Callable[[], bool]] = {}
-        self._watch(template.channel.fileno(), template.poll)
-        for number, index in enumerate(device_indices):
-            rank = Rank(template, Fork(number, size, index, store))
-            self.append(rank)
-            self._watch(rank.channel.fileno(), rank.receive)
-            self._watch(rank.stdout.descriptor, rank.stdout.read)
-            self._watch(rank.stderr.descriptor, rank.stderr.read)
+        self.watch(template.channel.fileno(), template.poll)
 
-    def _watch(self, descriptor: int, read: Callable[[], bool]) -> None:
+    def fork(self, seats: Seats, leased: Sequence[int]) -> list[LocalRank]:
+        """Start this node's ranks."""
+        store = os.path.join(self._directory, "store")
+        indices = place_ranks(leased, len(seats.ranks)) if leased else seats.ranks
+        for number, index in zip(seats.ranks, indices, strict=True):
+            order = Fork(number, seats.size, index, store, len(seats.ranks), seats.meeting)
+            rank = LocalRank(self._template, order)
+            self.append(rank)
+            self._local.append(rank)
+            self.watch(rank.channel.fileno(), rank.receive)
+            for pipe in rank.pipes:
+                self.watch(pipe.descriptor, pipe.read)
+        return self._local
+
+    def invite(self, node: Node, seats: Seats) -> None:
+        """Have another node start its ranks."""
+        self._nodes.append(node)
+        self.watch(node.channel.fileno(), node.poll)
+        self.extend(node.seat(seats))
+
+    def watch(self, descriptor: int, read: Callable[[], bool]) -> None:
         self._poller.register(descriptor, select.POLLIN)
         self._readers[descriptor] = read
 
@@ -156,11 +86,15 @@ class Ranks(list[Rank]):
 
     def close(self) -> None:
         """Kill the ranks. They hold nothing worth a teardown, and a teardown can hang."""
-        for rank in self:
-            self._template.signal(rank.pid, signal.SIGKILL)
+        for node in self._nodes:
+            self._poller.unregister(node.channel.fileno())
+        for rank in self._local:
+            rank.kill()
         with contextlib.suppress(TemplateError):
             # A device is free only once its process is gone.
-            self.listen_until(lambda: all(rank.exit_code is not None for rank in self), 30)
-        for rank in self:
+            self.listen_until(lambda: all(rank.exit_code is not None for rank in self._local), 30)
+        for rank in self._local:
             rank.close()
         shutil.rmtree(self._directory, ignore_errors=True)
+        for node in self._nodes:
+            node.clear()

@@ -18,9 +18,8 @@ from fsdp_conformance.harness.messages import Channel, Exited, Hello, Message, P
 from fsdp_conformance.harness.pool.stacks import tidy_stacks
 from fsdp_conformance.harness.processes import DUMP_STACKS, describe_exit, read_all
 
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _DEFAULT_ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
     # One thread a rank: the models are small, and thread pools do not survive a fork.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -39,7 +38,7 @@ class TemplateError(Exception):
 class Template:
     """Starts at once, so that it imports torch while pytest does."""
 
-    def __init__(self, start: Start, directory: str, timeout: float) -> None:
+    def __init__(self, start: Start, directory: str, timeout: float, loopback: bool) -> None:
         self.scratch = start.scratch
         self.exits: dict[int, int] = {}
         """The exit code of each rank that has ended, by process id."""
@@ -51,7 +50,7 @@ class Template:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
                 cwd=directory,
-                env=_DEFAULT_ENVIRONMENT | dict(os.environ),
+                env=_DEFAULT_ENVIRONMENT | (_LOOPBACK if loopback else {}) | dict(os.environ),
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from fsdp_conformance.harness.messages import Run, Settle
 from fsdp_conformance.harness.pool.diagnosis import Outcome, diagnose, hang, is_echo
 from fsdp_conformance.harness.pool.ledger import Ledger, name_ranks
-from fsdp_conformance.harness.pool.ranks import Rank, Ranks
+from fsdp_conformance.harness.pool.rank import Rank
+from fsdp_conformance.harness.pool.ranks import Ranks
 from fsdp_conformance.harness.pool.stacks import is_waiting
 from fsdp_conformance.harness.status import IDLE, Status
 

@@ -103,7 +103,7 @@ def _become_rank(
         RANK=str(order.rank),
         WORLD_SIZE=str(order.size),
         LOCAL_RANK=str(order.device_index),
-        LOCAL_WORLD_SIZE=str(order.size),
+        LOCAL_WORLD_SIZE=str(order.local_size),
     )
     return Birth(order, files, Channel(socket.socket(fileno=files.channel)))
 

@@ -22,6 +22,7 @@ from _pytest.runner import runtestprotocol
 from fsdp_conformance.harness import devices
 from fsdp_conformance.harness.adapter.base import Adapter
 from fsdp_conformance.harness.messages import Done, Ended, Ready, Run, Settle, Start
+from fsdp_conformance.harness.nodes.launch import Launch
 from fsdp_conformance.harness.probes import collectives, tensors
 from fsdp_conformance.harness.processes import item_key
 from fsdp_conformance.harness.rank import endings, snapshots
@@ -35,6 +36,7 @@ from fsdp_conformance.harness.wire import Collective
 from fsdp_conformance.harness.world import World
 
 _MOST_WARNINGS = 50
+_A_DAY = 86_400
 
 # What pytest's own process does for the run, a rank must not do again.
 _NEUTRAL_OPTIONS: dict[str, object] = {
@@ -97,6 +99,7 @@ class Worker:
         self._collection_errors: list[str] = []
         self._order: Run | None = None
         self._ended = False
+        self._measurements: list[tuple[str, str, int]] = []
         self._warnings: dict[tuple[str, str, int], None] = {}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -138,9 +141,11 @@ class Worker:
         config._tmp_path_factory._given_basetemp = Path(f"{order.store}-rank{order.rank}")
         self._logs = Logs(config)
         self._debugger = Debugger(self._birth.channel, order.rank, self._start.debug_rank)
-        self._device = devices.join(
-            self._target, order.device_index, order.rank, order.size, order.store
-        )
+        if order.meeting and (launch := Launch.detect()):
+            store = launch.connect(_A_DAY, room=order.meeting)
+        else:
+            store = devices.file_store(order.store, order.size)
+        self._device = devices.join(self._target, order.device_index, order.rank, order.size, store)
         self._side_group = devices.side_group()
         collectives.listen(self._write_collective, self._side_group)
         self._baseline = Baseline(self._device, self._start.seed)
@@ -152,14 +157,14 @@ class Worker:
             message = channel.receive()
             if isinstance(message, Run):
                 self._run(message)
-                channel.send(Done(list(self._warnings), snapshots.take()))
+                channel.send(Done(list(self._warnings), snapshots.take(), self._measurements))
             elif isinstance(message, Settle):
                 if reporter := config.pluginmanager.get_plugin("terminalreporter"):
                     reporter.stats.clear()
                 channel.send(Ready(self._baseline.restore()))
 
     def _run(self, order: Run) -> None:
-        self._order, self._ended, self._warnings = order, False, {}
+        self._order, self._ended, self._warnings, self._measurements = order, False, {}, []
         if item := self._items.get(order.key):
             self._logs.prepare(item)
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
@@ -229,6 +234,7 @@ class Worker:
             adapter=self._adapter,
             seed=self._start.seed,
             side_group=self._side_group,
+            measurements=self._measurements,
         )
         yield world
         if not self._ended:

@@ -15,7 +15,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from fsdp_conformance.harness.report.model import Selection
+from fsdp_conformance.harness.report.model import DeviationRecord, Selection
 from fsdp_conformance.harness.status import FAULTS
 
 FORMAT = 1
@@ -59,6 +59,11 @@ class Deviation:
                 f"{self.place}: `versions` needs the library's version, "
                 f"but the adapter's `version` is {version!r}"
             ) from None
+
+    def record(self) -> DeviationRecord:
+        held = {each.name: getattr(self, each.name) for each in fields(DeviationRecord)}
+        plain: Any = {k: list(v) if isinstance(v, tuple) else v for k, v in held.items()}
+        return DeviationRecord(**plain)
 
     def holds_at(self, size: int) -> bool:
         return size >= self.min_world_size and (not self.world_sizes or size in self.world_sizes)

@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from fsdp_conformance.harness.clauses import area_order
+from fsdp_conformance.harness.report import summary
 from fsdp_conformance.harness.report.model import CaseRecord, Report
 from fsdp_conformance.harness.report.summary import device_words
 from fsdp_conformance.harness.report.verdict import violations
-from fsdp_conformance.harness.status import IDLE, Status
+from fsdp_conformance.harness.status import IDLE, RED, Status
 
+_MOST_FAILURES = 30
 _RESULTS = """\
 # Results
 
@@ -61,6 +63,23 @@ def results(reports: Sequence[Report]) -> str:
         unmet = Counter(str(case.clause) for case in violations(report.cases))
         parts.append(f"- **{name}**: {', '.join(map(text, unmet)) or 'none'}\n")
     return "\n".join(parts)
+
+
+def job_summary(report: Report) -> str:
+    """One run, for the summary page of a GitHub Actions job."""
+    library, device = report.implementation, device_words(report.environment)
+    title = f"{report.verdict} on {device}: {library.name} {library.version}"
+    counts = [[text(cell) for cell in row] for row in summary.counts(report)]
+    red = [case for case in report.cases if case.status in RED]
+    failures = [
+        [text(case.id), case.status, text(case.message.partition("\n")[0][:300])]
+        for case in red[:_MOST_FAILURES]
+    ]
+    parts = [f"## FSDP conformance: {text(title)}\n", table(counts)]
+    parts += [table([["case", "status", "cause"], *failures])] if red else []
+    parts += [f"{len(red) - len(failures)} more are in the report.\n"] * (len(red) > len(failures))
+    parts += ["".join(f"- {text(each[:5000])}\n" for each in summary.remarks(report))]
+    return "\n".join(["", *parts])
 
 
 def _setting(report: Report) -> list[str]:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
+from fsdp_conformance.harness.clauses import Level
+from fsdp_conformance.harness.status import Status, Verdict
+
 SCHEMA = 1
+LARGEST = 256 << 20
+"""Bytes. A run in which every case fails with the longest message stays far below this."""
 
 
 class ReportError(Exception):
@@ -33,12 +37,23 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class Measurement:
+    rank: int
+    series: str
+    """`memory`, `ddp memory` or `collectives`."""
+    label: str
+    """The moment of a step, or the collective's operation."""
+    bytes: int
+
+
+@dataclass(frozen=True)
 class CaseRecord:
     id: str
+    """The clause, its parameters and the world size; the same wherever the suite is installed."""
     clause: str | None
     """None for a test that is no clause."""
-    level: str | None
-    status: str
+    level: str | None = field(metadata={"enum": [*Level, None]})
+    status: str = field(metadata={"enum": [*Status]})
     world_size: int
     seconds: float
     message: str
@@ -46,6 +61,14 @@ class CaseRecord:
     """The ranks at fault."""
     refused: bool
     """The adapter refused this combination of options."""
+    command: str = ""
+    """For a case that went wrong: what runs it alone."""
+    measurements: list[Measurement] = field(default_factory=list)
+
+    @classmethod
+    def from_plain(cls, data: object) -> CaseRecord:
+        record: CaseRecord = _typed(cls, data, "a case")
+        return record
 
     @property
     def area(self) -> str:
@@ -75,6 +98,23 @@ class Environment:
     python: str
     world_sizes: list[int]
     seed: int
+    full_product: bool = False
+    """Every combination of options ran, and not only every pair."""
+    nodes: int = 1
+
+
+@dataclass(frozen=True)
+class DeviationRecord:
+    """An entry of a file of known deviations that holds for this library on this device."""
+
+    clause: list[str]
+    case: list[str]
+    reason: str
+    link: str
+    world_sizes: list[int]
+    min_world_size: int
+    status: list[str]
+    message: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,18 +122,23 @@ class Report:
     schema: int = SCHEMA
     spec_version: str
     suite_version: str
-    verdict: str
+    verdict: str = field(metadata={"enum": [*Verdict]})
     incomplete: list[str]
     """Why the run does not cover the specification, whatever its verdict."""
     implementation: Library
     environment: Environment
+    deviations: list[DeviationRecord] = field(default_factory=list)
     unmatched_deviations: list[str]
+    """Patterns of known deviations that match no case."""
     cases: list[CaseRecord]
 
     @classmethod
     def read(cls, path: Path) -> Report:
         try:
-            data = json.loads(path.read_bytes())
+            with path.open("rb") as file:
+                if len(content := file.read(LARGEST + 1)) > LARGEST:
+                    raise ReportError(f"{path} is over {LARGEST >> 20} MiB, too large for a report")
+            data = json.loads(content)
         except OSError as error:
             raise ReportError(f"cannot read {path}: {error.strerror}") from None
         except (ValueError, RecursionError) as error:
@@ -106,19 +151,8 @@ class Report:
             raise ReportError(f"{path} is not a report of this suite: {error}") from None
         return report
 
-    def write(self, path: Path) -> None:
-        """Replace `path` in one step, so that a reader never sees half a report."""
-        text = json.dumps(asdict(self), indent=1) + "\n"
-        if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
-            path.write_text(text)
-            return
-        path = path.resolve()
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
-        try:
-            draft.write_text(text)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    def as_json(self) -> str:
+        return json.dumps(asdict(self), indent=1) + "\n"
 
 
 def _typed(kind: Any, value: Any, where: str) -> Any:
@@ -127,12 +161,16 @@ def _typed(kind: Any, value: Any, where: str) -> Any:
         for each in fields(kind):
             if each.name not in value and each.default is each.default_factory is MISSING:
                 raise ValueError(f"{where} lacks `{each.name}`")
+            if each.metadata and value[each.name] not in each.metadata["enum"]:
+                raise ValueError(f"`{each.name}` cannot be {value[each.name]!r:.60}")
         hints = _hints(kind)
         return kind(**{k: _typed(hints[k], v, f"`{k}`") for k, v in value.items() if k in hints})
     if get_origin(kind) is list:
         if isinstance(value, list):
             return [_typed(get_args(kind)[0], item, f"an entry of {where}") for item in value]
     elif isinstance(value, int | float if kind is float else kind):
+        if isinstance(value, int) and abs(value) >= 2**63:
+            raise ValueError(f"{where} is too large")
         return value
     raise ValueError(f"{where} cannot be {type(value).__name__}")
 

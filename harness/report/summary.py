@@ -14,6 +14,7 @@ from fsdp_conformance.harness.status import Status
 
 def header(library: Library, environment: Environment) -> list[str]:
     sizes = ",".join(map(str, environment.world_sizes))
+    sizes += f" on {environment.nodes} nodes" if environment.nodes > 1 else ""
     return [
         f"fsdp: {library.name} {library.version}; world size {sizes}; seed {environment.seed}",
         f"fsdp: device {environment.device} over {environment.backend} "
@@ -21,19 +22,22 @@ def header(library: Library, environment: Environment) -> list[str]:
     ]
 
 
-def table(report: Report) -> list[str]:
-    """Cases by area and status."""
-    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+def counts(report: Report) -> list[list[str]]:
+    """Cases by area and status, under a heading."""
+    areas: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for case in report.cases:
-        counts[case.area][case.status] += 1
-    total = sum(counts.values(), Counter())
+        areas[case.area][case.status] += 1
+    total = sum(areas.values(), Counter())
     statuses = [each.value for each in Status if total[each] or each == Status.PASSED]
-    rows = {area: counts[area] for area in sorted(counts, key=area_order)} | {"total": total}
-    width = max(map(len, rows))
-    return ["  ".join(["area".ljust(width), *statuses])] + [
-        "  ".join([area.ljust(width), *(str(row[s] or "-").rjust(len(s)) for s in statuses)])
-        for area, row in rows.items()
-    ]
+    rows = {area: areas[area] for area in sorted(areas, key=area_order)} | {"total": total}
+    body = [[area, *(str(row[s] or "-") for s in statuses)] for area, row in rows.items()]
+    return [["area", *statuses], *body]
+
+
+def table(report: Report) -> list[str]:
+    rows = counts(report)
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([area.ljust(first), *map(str.rjust, cells, widths)]) for area, *cells in rows]
 
 
 def remarks(report: Report) -> list[str]:
@@ -57,15 +61,19 @@ def remarks(report: Report) -> list[str]:
 
 def _listed(title: str, items: Iterable[str], separator: str = "; ") -> list[str]:
     text = separator.join(dict.fromkeys(items))
-    if not text:
-        return []
-    return textwrap.wrap(
-        f"{title}: {text}",
-        100,
-        subsequent_indent="  ",
-        break_long_words=False,
-        break_on_hyphens=False,
+    return [f"{title}: {text}"] if text else []
+
+
+def wrapped(paragraphs: Iterable[str]) -> list[str]:
+    wrapper = textwrap.TextWrapper(
+        100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
     )
+    return [line for each in paragraphs for line in wrapper.wrap(each)]
+
+
+def printable(text: str) -> str:
+    """On one line, and without what a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def device_words(environment: Environment) -> str:

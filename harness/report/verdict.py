@@ -4,23 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from enum import StrEnum
 
 from fsdp_conformance.harness.clauses import Level
 from fsdp_conformance.harness.report.model import CaseRecord, Selection
-from fsdp_conformance.harness.status import FAULTS, Status
+from fsdp_conformance.harness.status import FAULTS, Status, Verdict
 
 _UNDECIDED = {
     Status.NOT_RUN: "could not run on this hardware",
     Status.SKIPPED: "skipped",
     Status.ERROR: "ended in an error of the harness or the test",
 }
-
-
-class Verdict(StrEnum):
-    CONFORMANT = "conformant"
-    NOT_CONFORMANT = "not-conformant"
-    INCOMPLETE = "incomplete"
 
 
 def _required(cases: Sequence[CaseRecord]) -> list[CaseRecord]:

@@ -10,9 +10,18 @@ from fsdp_conformance.harness.report.model import Report
 STORED = Path(__file__).with_name("stored")
 
 
+def holds(loaded, stored):
+    """All that was stored is there, beside any fields that have been added since."""
+    if isinstance(stored, dict):
+        return all(holds(loaded[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(loaded) == len(stored) and all(map(holds, loaded, stored))
+    return loaded == stored
+
+
 def test_a_report_of_schema_1_loads_whole():
     path = STORED / "report-1.json"
-    assert asdict(Report.read(path)) == json.loads(path.read_text())
+    assert holds(asdict(Report.read(path)), json.loads(path.read_text()))
 
 
 def test_deviations_of_format_1_keep_their_meaning():

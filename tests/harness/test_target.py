@@ -83,13 +83,13 @@ def test_pools_are_counted_by_devices_and_else_by_cores():
 
 
 @pytest.mark.parametrize(("backend", "bound"), [("nccl", torch.device("cuda:5")), ("gloo", None)])
-def test_a_rank_binds_its_gpu_before_it_joins(monkeypatch, tmp_path, backend, bound):
+def test_a_rank_binds_its_gpu_before_it_joins(monkeypatch, backend, bound):
     calls = mock.Mock()
     calls.attach_mock(mock.create_autospec(torch.distributed.init_process_group), "join")
     monkeypatch.setattr(torch.accelerator, "set_device_index", calls.bind)
     monkeypatch.setattr(torch.distributed, "init_process_group", calls.join)
     target = choose("cuda", backend, gpus(8), built)
-    assert devices.join(target, 5, 1, 2, str(tmp_path / "store")) == torch.device("cuda:5")
+    assert devices.join(target, 5, 1, 2, torch.distributed.HashStore()) == torch.device("cuda:5")
     bind, join = calls.mock_calls
     assert bind == mock.call.bind(5)
     assert join.args == (backend,)

@@ -1,0 +1,1 @@
+"""Runs under torchrun: the first node drives pytest, and all supply ranks."""

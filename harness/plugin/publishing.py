@@ -1,0 +1,42 @@
+"""The files that a run leaves."""
+
+from __future__ import annotations
+
+import os
+
+import pytest
+
+from fsdp_conformance.harness.plugin.options import Settings, require_writable
+from fsdp_conformance.harness.report import markdown
+from fsdp_conformance.harness.report.files import replace_file
+from fsdp_conformance.harness.report.html import page
+from fsdp_conformance.harness.report.model import Report
+
+
+def check_paths(settings: Settings) -> None:
+    taken = {settings.expect.resolve(): "--fsdp-expect"} if settings.expect else {}
+    for option, path in (("--fsdp-report", settings.report), ("--fsdp-html", settings.html)):
+        if path:
+            require_writable(option, path)
+            if (other := taken.setdefault(path.resolve(), option)) != option:
+                raise pytest.UsageError(f"{option}: {path} is also the file of {other}")
+
+
+def publish(report: Report, settings: Settings) -> tuple[list[str], list[str]]:
+    """Write each file, even if another fails. Returns what to say, and what went wrong."""
+    notes, problems = [], []
+    for what, path in (("report", settings.report), ("page", settings.html)):
+        try:
+            if path:
+                replace_file(path, report.as_json() if what == "report" else page.render(report))
+                notes.append(f"{what}: {path}")
+        except OSError as error:
+            problems.append(f"cannot write the {what} {path}: {error}")
+    summary = os.environ.get("GITHUB_STEP_SUMMARY")
+    if summary and any(case.clause for case in report.cases):
+        try:
+            with open(summary, "a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(markdown.job_summary(report))
+        except OSError as error:
+            notes.append(f"cannot add to the job summary {summary}: {error.strerror}")
+    return notes, problems

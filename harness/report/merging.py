@@ -1,0 +1,82 @@
+"""Join the reports of one run that was split over runners."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from fsdp_conformance.harness.clauses import SPEC_VERSION
+from fsdp_conformance.harness.report.model import CaseRecord, Report, ReportError
+from fsdp_conformance.harness.report.required import Required
+from fsdp_conformance.harness.report.verdict import gaps, judge
+from fsdp_conformance.harness.status import Status
+
+T = TypeVar("T")
+
+_WEIGHT = (
+    *(Status.NOT_RUN, Status.SKIPPED, Status.UNSUPPORTED, Status.ERROR, Status.PASSED),
+    *(Status.UNEXPECTED_PASS, Status.KNOWN_DEVIATION, Status.FAILED, Status.HUNG, Status.CRASHED),
+)
+"""Of two records of a case the later here stands: a result over none, and a fault over a pass."""
+
+
+def _identity(report: Report) -> dict[str, object]:
+    library, environment = report.implementation, report.environment
+    return {
+        "the suite's version": report.suite_version,
+        "the specification": report.spec_version,
+        "the library": f"{library.name} {library.version}",
+        "the capabilities": library.capabilities,
+        "the shims": (library.shims, library.cuda_on_sim),
+        "the device": f"{environment.device} over {environment.backend}",
+        "torch": environment.torch,
+        "the seed": environment.seed,
+        "--fsdp-full-product": environment.full_product,
+    }
+
+
+def merge(named: Mapping[str, Report]) -> Report:
+    (first_name, first), reports = next(iter(named.items())), list(named.values())
+    for name, report in named.items():
+        for (what, ours), theirs in zip(
+            _identity(first).items(), _identity(report).values(), strict=True
+        ):
+            if ours != theirs:
+                raise ReportError(
+                    f"{first_name} and {name} are not parts of one run: they differ in {what} "
+                    f"({ours} against {theirs})"
+                )
+    if first.spec_version != SPEC_VERSION:
+        raise ReportError(
+            f"the reports follow specification {first.spec_version}, and this release has "
+            f"{SPEC_VERSION}; merge them with release {first.suite_version}"
+        )
+    settings = [report.environment for report in reports]
+    environment = replace(
+        first.environment,
+        world_sizes=sorted({size for each in settings for size in each.world_sizes}),
+        hardware="; ".join(_distinct(each.hardware for each in settings)),
+        python="; ".join(_distinct(each.python for each in settings)),
+        nodes=max(each.nodes for each in settings),
+    )
+    records: dict[str, CaseRecord] = {}
+    for case in (case for report in reports for case in report.cases):
+        twins = (records.get(case.id, case), case)
+        records[case.id] = max(twins, key=lambda each: _WEIGHT.index(Status(each.status)))
+    required = Required.of(environment)
+    cases = [records[name] for name in _distinct([*required.clauses, *records]) if name in records]
+    missing = gaps(cases, required.having(list(records)), environment.world_sizes, False)
+    return replace(
+        first,
+        verdict=judge(cases, missing).value,
+        incomplete=missing,
+        environment=environment,
+        deviations=_distinct(entry for report in reports for entry in report.deviations),
+        unmatched_deviations=_distinct(e for r in reports for e in r.unmatched_deviations),
+        cases=cases,
+    )
+
+
+def _distinct(items: Iterable[T]) -> list[T]:
+    return list({repr(item): item for item in items}.values())

@@ -1,0 +1,69 @@
+"""Check a report against the installed specification, trusting only its cases' outcomes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from fsdp_conformance.harness.clauses import SPEC_VERSION, Clause, Level
+from fsdp_conformance.harness.report.model import CaseRecord, Report
+from fsdp_conformance.harness.report.required import Required
+from fsdp_conformance.harness.report.verdict import gaps, judge
+from fsdp_conformance.harness.signals import UNDECLARED
+from fsdp_conformance.harness.status import Status
+
+_SHOWN = 5
+
+
+def objections(report: Report) -> Iterator[str]:
+    """Each reason to reject the report."""
+    if report.spec_version != SPEC_VERSION:
+        yield (
+            f"it follows specification {report.spec_version}, and this release has "
+            f"{SPEC_VERSION}; verify it with release {report.suite_version}"
+        )
+        return
+    required = Required.of(report.environment)
+    counts = Counter(case.id for case in report.cases)
+    known = [
+        (case, required.clauses[case.id]) for case in report.cases if case.id in required.clauses
+    ]
+    declared = set(report.implementation.capabilities)
+    yield from _named("missing", (name for name in required.clauses if name not in counts))
+    yield from _named("listed twice", (name for name, count in counts.items() if count > 1))
+    yield from _named(
+        "under another clause or level than the specification's",
+        (
+            case.id
+            for case, clause in known
+            if (case.clause, case.level) != (clause.id, clause.level)
+        ),
+    )
+    yield from _named(
+        "`unsupported` without cause",
+        (case.id for case, clause in known if _dodges(case, clause, declared)),
+    )
+    if (verdict := judge(report.cases, all_gaps(report))) != report.verdict:
+        yield f"it says `{report.verdict}`, and its cases give `{verdict}`"
+
+
+def all_gaps(report: Report) -> list[str]:
+    """Those that its cases show, and those that only the run knew of, such as an interruption."""
+    selection = Required.of(report.environment).having([case.id for case in report.cases])
+    shown = gaps(report.cases, selection, report.environment.world_sizes, False)
+    return list(dict.fromkeys([*report.incomplete, *shown]))
+
+
+def _dodges(case: CaseRecord, clause: Clause, declared: set[str]) -> bool:
+    if case.status != Status.UNSUPPORTED:
+        return False
+    if clause.level == Level.CORE:
+        return True
+    lacking = case.message.partition(UNDECLARED)[2].split(", ")
+    return not case.refused and not (all(lacking) and declared.isdisjoint(lacking))
+
+
+def _named(what: str, cases: Iterable[str]) -> Iterator[str]:
+    if ids := list(cases):
+        counted = "1 case is" if len(ids) == 1 else f"{len(ids)} cases are"
+        yield f"{counted} {what}: {', '.join(ids[:_SHOWN])}{', …' * (len(ids) > _SHOWN)}"

@@ -1,0 +1,44 @@
+"""Which nodes may run together."""
+
+import json
+import socket
+from dataclasses import replace
+
+import pytest
+import torch.distributed as dist
+
+from fsdp_conformance.harness.messages import Hello, Implementation
+from fsdp_conformance.harness.nodes.launch import Launch
+from fsdp_conformance.harness.nodes.muster import facts, muster
+from fsdp_conformance.harness.target import Target
+
+LAUNCH = Launch(0, 2, False, 2, "127.0.0.1", 0, "", True)
+LIBRARY = Implementation("mine", ["mine"], "1.0", [], [], None, False)
+HELLO = Hello(Target("sim", "simccl", ""), LIBRARY, "2.13.0")
+
+
+def meet(other):
+    store = dist.HashStore()
+    store.set("facts/1", json.dumps({"host": socket.gethostname(), **other}))
+    store.add("mustered", 1)
+    return muster(LAUNCH, store, facts(HELLO, 0, False), print)
+
+
+def test_equal_nodes_are_named():
+    assert meet(facts(HELLO, 0, False))[1] == f"node 1 ({socket.gethostname()})"
+
+
+@pytest.mark.parametrize(
+    ("other", "said"),
+    [
+        (facts(replace(HELLO, torch="2.14.0"), 0, False), "differ in torch: .*2.13.0.*2.14.0"),
+        (facts(HELLO, 0, False) | {"the suite": "0.0"}, r"differ in the suite: .*\(sources \w+\)"),
+        (facts(HELLO, 1, False), "differ in the options"),
+        (facts(HELLO, 0, False) | {"host": "elsewhere"}, "sim's ranks talk over loopback"),
+        ({"problem": "no such adapter"}, "node 1 .* cannot start: no such adapter"),
+    ],
+    ids=["torch", "suite", "seed", "machine", "problem"],
+)
+def test_unequal_nodes_are_refused(other, said):
+    with pytest.raises(pytest.UsageError, match=said):
+        meet(other)

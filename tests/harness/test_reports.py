@@ -1,0 +1,210 @@
+"""What a run leaves behind, and the commands that read it."""
+
+import copy
+import json
+import os
+import xml.etree.ElementTree as ElementTree
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from fsdp_conformance.harness.cli import main
+from fsdp_conformance.harness.report import schema
+from fsdp_conformance.harness.report.model import LARGEST
+from samples import HOSTILE, run_hostile
+from support import ROOT, SUITE, run_pytest
+
+SCHEMA = ROOT / "docs/report.schema.json"
+IMPL = "--fsdp-impl=tinyfsdp"
+
+
+@pytest.fixture(scope="module")
+def halves(tmp_path_factory):
+    """A whole run on the example, split over two runners."""
+    folder = tmp_path_factory.mktemp("halves")
+    for name, areas in (("a", "[a-m]*"), ("b", "[!a-m]*")):
+        run = run_pytest(folder, *SUITE, IMPL, f"--fsdp-clause={areas}")
+        assert (run.code, run.report["verdict"]) == (0, "incomplete"), run.output
+        (folder / "report.json").rename(folder / f"{name}.json")
+    return folder / "a.json", folder / "b.json"
+
+
+@pytest.fixture(scope="module")
+def merged(halves):
+    path = halves[0].with_name("whole.json")
+    assert main(["merge", *map(str, halves), "-o", str(path)]) == 0
+    return json.loads(path.read_text())
+
+
+@pytest.fixture
+def whole(merged):
+    return copy.deepcopy(merged)
+
+
+@pytest.fixture
+def call(tmp_path, capfd, monkeypatch):
+    """Run a command, with each report among its arguments put into a file."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        words = []
+        for number, arg in enumerate(args):
+            if isinstance(arg, dict):
+                Path(f"{number}.json").write_text(json.dumps(arg))
+            words.append(f"{number}.json" if isinstance(arg, dict) else str(arg))
+        return main(words), "".join(capfd.readouterr())
+
+    return run
+
+
+def first(report, **values):
+    return next(case for case in report["cases"] if values.items() <= case.items())
+
+
+def test_the_published_schema_is_current_and_holds_old_and_new_reports(whole):
+    assert SCHEMA.read_text() == schema.render(), "run: fsdp-conformance schema > " + str(SCHEMA)
+    validator = jsonschema.Draft202012Validator(json.loads(SCHEMA.read_text()))
+    validator.check_schema(validator.schema)
+    for stored in Path(__file__).with_name("stored").glob("report-*.json"):
+        validator.validate(json.loads(stored.read_text()))
+    validator.validate(whole)
+    assert "meets freed parameters" in whole["deviations"][0]["reason"]
+    whole["cases"][0]["status"] = "fine"
+    assert not validator.is_valid(whole)
+
+
+def test_merged_halves_verify_as_conformant_and_one_half_does_not(call, halves, whole):
+    assert (whole["verdict"], whole["incomplete"]) == ("conformant", [])
+    code, said = call("verify", whole, "--require-conformant")
+    assert code == 0
+    assert "verdict: conformant on sim" in said
+    code, said = call("verify", halves[0])
+    assert code == 1
+    assert "cases are missing: precision." in said
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda r: r["cases"].remove(first(r, level="core")), "1 case is missing"),
+        (lambda r: r["cases"].append(r["cases"][0]), "listed twice"),
+        (lambda r: first(r, level="core").update(status="failed"), "cases give `not-conformant`"),
+        (lambda r: first(r, level="core").update(status="not-run"), "cases give `incomplete`"),
+        (lambda r: first(r, level="core").update(level="recommended"), "another clause or level"),
+        (lambda r: first(r, level="core").update(status="unsupported"), "without cause"),
+        (lambda r: r["implementation"]["capabilities"].append("hybrid"), "without cause: comm."),
+        (lambda r: r["environment"].update(world_sizes=[2, 3]), "cases are missing"),
+        (lambda r: r.update(spec_version="9"), "follows specification 9"),
+    ],
+)
+def test_verify_rejects_a_doctored_report(call, whole, change, said):
+    change(whole)
+    code, output = call("verify", whole)
+    assert code == 1
+    assert said in output
+
+
+def test_verify_can_require_that_the_hardware_ran_all(call, whole):
+    first(whole, level="core")["status"], whole["verdict"] = "not-run", "incomplete"
+    assert call("verify", whole)[0] == 0
+    code, said = call("verify", whole, "--require-complete")
+    assert code == 1
+    assert "1 required case could not run" in said
+
+
+def test_merge_keeps_a_failure_over_a_pass_and_a_pass_over_no_result(call, whole):
+    other = copy.deepcopy(whole)
+    other["cases"][0]["status"], other["cases"][1]["status"] = "failed", "not-run"
+    for order in ((whole, other), (other, whole)):
+        assert call("merge", *order, "-o", "out.json")[0] == 0
+        report = json.loads(Path("out.json").read_text())
+        assert (report["verdict"], report["incomplete"]) == ("not-conformant", [])
+
+
+def test_merge_refuses_other_runs_and_spares_its_inputs(call, whole):
+    other = copy.deepcopy(whole)
+    other["environment"]["device"] = "cuda"
+    code, said = call("merge", whole, other, "-o", "out.json")
+    assert (code, Path("out.json").exists()) == (4, False)
+    assert "differ in the device" in said
+    assert "also an input" in call("merge", whole, "-o", "1.json")[1]
+
+
+@pytest.mark.parametrize("status", ["failed", "known-deviation", "unsupported", "absent"])
+def test_compare_finds_each_way_of_no_longer_passing(call, whole, status):
+    later = copy.deepcopy(whole)
+    case = first(later, status="passed")
+    case["status"] = status
+    later["cases"] = [each for each in later["cases"] if each["status"] != "absent"]
+    assert call("compare", whole, later)[0] == 0
+    code, said = call("compare", whole, later, "--fail-on-regression")
+    assert code == 1
+    assert f"{case['id']}: passed → {status}" in said
+    assert case["clause"] in said.partition("clauses that differ")[2]
+    assert call("compare", later, whole, "--fail-on-regression")[0] == 0
+
+
+@pytest.mark.parametrize("command", [["verify"], ["compare", "x.json"], ["merge", "-o", "y"]])
+def test_a_bad_file_gets_its_cause(call, whole, command):
+    text = json.dumps(whole)
+    files = {
+        "cut short": text[: len(text) // 2],
+        "not a report of this suite: the report lacks": '{"tests": []}',
+        "`status` cannot be 'fine'": text.replace('"status": "passed"', '"status": "fine"'),
+        "needs a newer release": '{"schema": 2}',
+        "too large": "",
+    }
+    for cause, content in files.items():
+        Path("x.json").write_text(content)
+        if not content:
+            os.truncate("x.json", LARGEST + 1)
+        code, said = call(*command, "x.json")
+        assert code == 4
+        assert "x.json" in said
+        assert cause in said
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_loads_after_an_editor_has_saved_it(call, whole, encoding):
+    Path("x.json").write_text(json.dumps(whole, indent=2), encoding, newline="\r\n")
+    assert call("results", "x.json")[0] == 0
+
+
+def test_a_report_from_before_the_page_becomes_one(call):
+    assert (
+        call("html", Path(__file__).with_name("stored") / "report-1.json", "-o", "x.html")[0] == 0
+    )
+    assert "This run measured none" in Path("x.html").read_text()
+
+
+def test_every_output_keeps_a_librarys_words_as_text(tmp_path):
+    summary = tmp_path / "summary.md"
+    summary.write_text("earlier step\n")
+    run = run_hostile(tmp_path, "--junitxml=junit.xml", env={"GITHUB_STEP_SUMMARY": str(summary)})
+    failed = first(run.report, status="failed")
+    assert HOSTILE in failed["message"]
+    assert failed["command"].startswith(f"fsdp-conformance run '--fsdp-clause={failed['id']}'")
+
+    cases = ElementTree.parse(tmp_path / "junit.xml").iter("testcase")
+    properties = [{p.get("name"): p.get("value") for p in case.iter("property")} for case in cases]
+    (found,) = [each for each in properties if each["fsdp_case"] == failed["id"]]
+    assert [found[f"fsdp_{key}"] for key in ("clause", "status", "ranks")] == [
+        failed["clause"],
+        "failed",
+        "1",
+    ]
+
+    markdown, page = summary.read_text(), (tmp_path / "page.html").read_text()
+    assert markdown.startswith("earlier step\n\n## FSDP conformance: not-conformant on sim")
+    for text in (markdown, page):
+        assert "onerror" in text
+        assert "<img" not in text
+
+
+@pytest.mark.parametrize("path", ["file/page.html", ".", "report.json"])
+def test_a_page_that_would_be_lost_is_refused_before_the_run(tmp_path, path):
+    (tmp_path / "file").touch()
+    run = run_pytest(tmp_path, *SUITE, IMPL, f"--fsdp-html={path}")
+    assert (run.code, run.report) == (4, None)
+    assert "--fsdp-html: " in run.output

@@ -50,8 +50,8 @@ class Gradients(Tree):
         # FSDP's own way to whole gradients needs use_orig_params, and gathers and frees the
         # parameters too, which could mend a fault. So join the shards that the optimizer sees.
         local = {
-            self.original_name(name): weight.grad.detach().to("cpu", copy=True)
-            for name, weight in self.module.named_parameters()
+            name: weight.grad.detach().to("cpu", copy=True)
+            for name, weight in self.optimized.items()
             if weight.grad is not None
         }
         grads: dict[str, Tensor] = {}

@@ -7,11 +7,13 @@ from typing import Any
 
 from fsdp_conformance.harness import Capability, Level, World, clause
 from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites._saving import WHOLE
 from fsdp_conformance.suites.scenarios import (
     Accumulate,
     Action,
     Backward,
     Forward,
+    Load,
     Node,
     Save,
     Scenario,
@@ -79,3 +81,17 @@ def test_unused_units_offload(fsdp_world: World) -> None:
     earlier step."""
     steps = (Accumulate(), Step(), Accumulate(skip="a"), Step(), *TRAIN)
     play(over(UNIT, *steps, offload=True), fsdp_world)
+
+
+@clause("state.resume_stateless", Level.OPTIONAL, needs=WHOLE.needs)
+def test_resume_stateless(fsdp_world: World, tmp_path: Path) -> None:
+    """The whole state of an optimizer that holds no tensors, such as plain SGD, must load."""
+    play(over(UNIT, *TRAIN, Save("whole"), Load(fresh=True), *TRAIN), fsdp_world, tmp_path)
+
+
+@clause("accumulate.unit_left_out", Level.RECOMMENDED, needs=[Capability.NO_SYNC])
+def test_unit_left_out(fsdp_world: World) -> None:
+    """A unit's gradients from under `no_sync` should be reduced by the step's last backward, even
+    if that pass leaves the unit out."""
+    steps = (Accumulate(sync=False), Accumulate(skip="a"), Step(), *TRAIN)
+    play(over(UNIT, *steps), fsdp_world)

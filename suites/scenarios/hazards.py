@@ -103,6 +103,7 @@ STEPS: dict[str, Callable[[Moment], object]] = {
     "train.thaw_in_low_precision": lambda m: m.low and m.takes(say.Freeze, thaw=True),
     "accumulate.offload": lambda m: m.scenario.offload and m.differentiates and m.course.summed,
     "accumulate.changing_parameters": lambda m: m.course.unsynced and len(m.skips) > 1,
+    "accumulate.unit_left_out": lambda m: m.course.unsynced and vars(m.action).get("skip"),
     "hybrid.changing_parameters": lambda m: m.scenario.replicas and len(m.skips) > 1,
     "clip.missing_gradients": lambda m: m.takes(say.Clip, norm="inf"),
     "summon.inner_first": lambda m: (
@@ -111,6 +112,9 @@ STEPS: dict[str, Callable[[Moment], object]] = {
         and not m.course.has(say.Accumulate, say.Forward, say.Evaluate)
     ),
     "state.load": lambda m: m.scenario.offload and m.takes(say.Load),
+    "state.resume_stateless": lambda m: (
+        m.scenario.optimizer == "sgd" and m.takes(say.Load) and m.course.saved == say.Save("whole")
+    ),
     "state.load_after_evaluation": lambda m: m.takes(say.Load) and m.course.trailing,
     "state.saving_before_first_step": lambda m: m.saves_optimizer and not m.course.has(say.Step),
     "state.resume_empty_shards": lambda m: (

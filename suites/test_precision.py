@@ -90,7 +90,8 @@ def test_wire_dtypes(fsdp_world: World, param: Dtype, reduce: Dtype, buffer: Dty
     recipe = fsdp_world.recipe(Nested, Nested.UNITS, precision=Precision(param, reduce, buffer))
     trial = fsdp_world.trial(recipe)
     elements = sum(weight.numel() for weight in trial.reference.masters.values())
-    kinds = {"gathered": ("all_gather",), "reduced": ("reduce_scatter", "all_reduce", "reduce")}
+    reductions = ("reduce_scatter", "all_reduce", "reduce", "all_to_all")
+    kinds = {"gathered": ("all_gather",), "reduced": reductions}
     dtypes = {"gathered": param or SINGLE, "reduced": reduce or param or SINGLE}
 
     for _ in range(2):

@@ -144,3 +144,17 @@ def test_not_a_number(fsdp_world: World, norm: float) -> None:
     found = norm_with(fsdp_world, math.nan, norm)
 
     assert not math.isfinite(found), f"the norm is {found}, although a gradient is NaN"
+    assert not math.isfinite(found), f"the norm is {found}, although a gradient is NaN"
+
+
+@clause("clip.no_gradients", Level.OPTIONAL, needs=[CLIP])
+@each_norm
+def test_no_gradients(fsdp_world: World, norm: float) -> None:
+    """When no parameter has a gradient, the norm must be zero, and training must go on."""
+    trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS))
+    trial.train(1)
+
+    found = float(trial.sharded.clip_grad_norm(1.0, norm))
+
+    assert found == 0, f"the norm is {found}, although there is no gradient"
+    trial.train(1)

@@ -230,6 +230,7 @@ def test_load_from_rank0(fsdp_world: World, options: Arguments) -> None:
     extra={"inner.core.stray": (5,)},
     transposed={"inner.core.weight": (6, 5)},
     longer={"inner.core.bias": (6,)},
+    shorter={"inner.entry.bias": (5,)},
 )
 def test_load_mismatch(fsdp_world: World, change: dict[str, tuple[int, ...] | None]) -> None:
     """A state that lacks a tensor, has one too many, or has one of another shape must be refused

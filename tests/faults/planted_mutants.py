@@ -1,0 +1,12 @@
+"""Faults that began as mutants of the example, and that no clause killed at first."""
+
+from planting import caught_by
+
+from tinyfsdp import ShardedModel
+
+
+@caught_by("clip.no_gradients", "l2", "the norm is 1.41", impl="tinyfsdp")
+def the_norm_of_no_gradients_is_not_zero(patch):
+    """A rank without gradients adds a placeholder to the norm."""
+    clip = ShardedModel.clip_grad_norm
+    patch.rewrite(clip, "get_total_norm(grads,", "get_total_norm(grads or [torch.ones(1)],")

@@ -1,4 +1,16 @@
-"""DeepSpeed's ZeRO stage 3."""
+"""DeepSpeed's ZeRO stage 3.
+
+Capabilities that the library comes close to, and why they are not declared:
+
+| capability      | what the library has instead                                                  |
+|-----------------|-------------------------------------------------------------------------------|
+| META_INIT       | `zero.Init` encloses a constructor or takes real weights, but no meta model.  |
+| HYBRID          | MiCS has been removed. hpZ only adds a second copy of the weights to gather.  |
+| CLASS_POLICY    | A leaf class swallows the units inside it, and all other modules stay units.  |
+| AUTOCAST        | The engine overrides the caller's autocast with what its config fixed.        |
+| CLIP            | `step` clips, by the 2-norm and a limit from the config. No call does.        |
+| OPTIMIZER_STATE | One moment of one parameter can be read or set, but no step count or setting. |
+"""
 
 from __future__ import annotations
 
@@ -29,6 +41,8 @@ class DeepSpeedAdapter(Adapter):
             Capability.UNIT_PARAMETER_GROUPS,
             Capability.PARAMETER_GROUPS,
             Capability.PARTLY_FROZEN,
+            Capability.FREEZE_LATER,
+            Capability.LOW_MEMORY_START,
             Capability.REENTRANT_CHECKPOINT,
             Capability.SYNC_MODULE_STATES,
             *config.CAPABILITIES,
@@ -39,6 +53,8 @@ class DeepSpeedAdapter(Adapter):
     def shims(self, device_type: str) -> Sequence[str]:
         return [
             "the library gathers each module by itself, whichever units are listed",
+            "zero.Init(module=...) shards the model before the engine gets it, except under mixed "
+            "precision, where the engine has to cast it first",
             *config.SHIMS,
             *state.SHIMS,
             *process.shims(device_type),

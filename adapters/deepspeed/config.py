@@ -50,6 +50,11 @@ def build(model: nn.Module, options: Options) -> dict[str, Any]:
     }
 
 
+def casts_parameters(model: nn.Module, options: Options) -> bool:
+    precision = options.precision or Precision()
+    return precision.param not in (None, next(model.parameters()).dtype)
+
+
 def _zero(model: nn.Module, options: Options) -> dict[str, Any]:
     largest = max(sum(p.numel() for p in m.parameters(recurse=False)) for m in model.modules())
     prefetches = options.prefetch in (Prefetch.BACKWARD, Prefetch.FORWARD)

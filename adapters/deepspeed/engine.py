@@ -23,11 +23,15 @@ class Engine(Sharded):
         self.recipe = recipe
         self.model = recipe.model()
         settings = config.build(self.model, recipe.options)
+        mpu = process.join(recipe.device, recipe.group)
         with process.linear_as(functional.linear):
+            if not config.casts_parameters(self.model, recipe.options):
+                deepspeed.zero.Init(self.model, recipe.group, config_dict_or_path=settings, mpu=mpu)
+                self.model.to(recipe.device)  # The buffers, which the engine now leaves alone.
             self.engine, self.optimizer, _, _ = deepspeed.initialize(
                 model=self.model,
                 optimizer=recipe.build_optimizer(self.model.named_parameters()),
-                mpu=process.join(recipe.device, recipe.group),
+                mpu=mpu,
                 config=settings,
             )
             self._linear = functional.linear
@@ -49,6 +53,9 @@ class Engine(Sharded):
 
     def train(self, mode: bool = True) -> None:
         self.engine.train(mode)
+
+    def set_trainable(self, unit: str, trainable: bool) -> None:
+        self.model.get_submodule(unit).requires_grad_(trainable)
 
     def loss_scale(self) -> float:
         return float(self.optimizer.loss_scale)

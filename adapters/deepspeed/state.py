@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
+from deepspeed.checkpoint import ds_to_universal
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters, ZeroParamStatus
 from torch import Tensor
 
@@ -24,11 +27,30 @@ CAPABILITIES = (
     Capability.BROADCAST_LOAD,
     Capability.SHARDED_CHECKPOINT,
     Capability.RESHARD_UNITS,
+    Capability.RESHARD_WORLD,
 )
 WORDING = {Situation.STATE_MISMATCH: Wording(RuntimeError, r"Error\(s\) in loading state_dict")}
-SHIMS = ("loading a plain model's state ends with refresh_fp32_params, as load_checkpoint does",)
+SHIMS = (
+    "loading a plain model's state ends with refresh_fp32_params, as load_checkpoint does",
+    "a checkpoint of another world size goes through ds_to_universal, and load_universal is on "
+    "for that load alone",
+)
 
 _TAG = "checkpoint"
+_UNIVERSAL_TAG = "universal"
+
+
+def _make_universal(directory: Path) -> None:
+    arguments = Namespace(
+        input_folder=str(directory / _TAG),
+        output_folder=str(directory / _UNIVERSAL_TAG),
+        num_extract_workers=1,
+        num_merge_workers=1,
+        keep_temp_folder=False,
+        strict=True,
+        inject_missing_state=False,
+    )
+    ds_to_universal.main(arguments)
 
 
 class State(Engine):
@@ -82,4 +104,17 @@ class State(Engine):
         self.engine.save_checkpoint(str(directory), _TAG)
 
     def load_shards(self, directory: Path, optimizer: bool) -> None:
-        self.engine.load_checkpoint(str(directory), _TAG, load_module_only=not optimizer)
+        group = self.recipe.group
+        savers = len(list((directory / _TAG).glob("*_optim_states.pt")))
+        universal = savers not in (0, group.size())
+        if universal:
+            if group.rank() == 0:
+                _make_universal(directory)
+            dist.barrier(group)
+        tag = _UNIVERSAL_TAG if universal else _TAG
+        # A user would set this in the config, knowing which checkpoint the job starts from.
+        self.engine._config.load_universal_checkpoint = universal
+        try:
+            self.engine.load_checkpoint(str(directory), tag, load_module_only=not optimizer)
+        finally:
+            self.engine._config.load_universal_checkpoint = False

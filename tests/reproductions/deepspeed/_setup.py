@@ -5,6 +5,7 @@ Arguments of each script: rank, world size, and a path for the rendezvous file.
 
 import os
 import sys
+from types import SimpleNamespace
 
 import torch
 import torch._dynamo
@@ -60,6 +61,17 @@ def engine_for(model, optimizer=None, zero=None, mpu=None, **config):
     }
     optimizer = optimizer or torch.optim.SGD(model.parameters(), lr=0.25)
     return deepspeed.initialize(model=model, optimizer=optimizer, mpu=mpu, config=config)[0]
+
+
+def mpu_for(group):
+    return SimpleNamespace(
+        get_data_parallel_group=lambda: group,
+        get_data_parallel_world_size=group.size,
+        get_data_parallel_rank=group.rank,
+        get_model_parallel_group=lambda: None,
+        get_model_parallel_world_size=lambda: 1,
+        get_model_parallel_rank=lambda: 0,
+    )
 
 
 def master(weight):

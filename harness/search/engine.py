@@ -85,7 +85,7 @@ class Search:
         self._tally = Tally(avoided=space.avoided(self._conditions))
         self._results: dict[str, Result] = {}
         self._broken: Result | None = None
-        self._end = time.monotonic() + (plan.seconds or math.inf)
+        self._end = math.inf
 
     def run(self, examples: int) -> Result:
         plan, seeds = self._plan, Random(self._plan.seed)
@@ -140,6 +140,8 @@ class Search:
         # Remembering also keeps a fault that comes and goes from confusing Hypothesis.
         if example not in self._results:
             self._results[example] = result = self._attempt(example)
+            if self._plan.seconds and len(self._results) == 1:  # Starting up does not count.
+                self._end = time.monotonic() + self._plan.seconds
             self._count(example, result)
         return self._results[example].outcome.status in FAULTS
 
@@ -166,8 +168,7 @@ class Search:
             details = f"{first.result.outcome.details}\n\n{first.advice}".strip()
             return replace(first.result, outcome=replace(first.result.outcome, details=details))
         if not tally.passed:
-            nothing = Result(Outcome(Status.ERROR, "the time was up before the first scenario"))
-            return next(iter(self._results.values()), nothing)
+            return next(iter(self._results.values()))
         steered = f"; steered around {', '.join(tally.avoided)}" if tally.avoided else ""
         return Result(Outcome(Status.PASSED, f"{tally}{steered}"))
 

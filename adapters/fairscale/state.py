@@ -41,6 +41,8 @@ class State(Tree):
     def optimizer_state(self) -> dict[str, Any]:
         if len(self.optimizer.param_groups) > 1:
             raise Refused("fairscale gathers the state of an optimizer with one group only")
+        if any(not unit.flatten_parameters for unit in self.units.values()):
+            raise Refused("fairscale gathers an optimizer's state for flattened units only")
         message = [self.module.gather_full_optim_state_dict(self.optimizer)]
         dist.broadcast_object_list(message, group=self.recipe.group, group_src=0)
         # fairscale numbers the original parameters unit by unit.

@@ -16,7 +16,8 @@ def the_mean_is_over_one_replica(patch):
 
     @patch.before(_runtime_utils, "_accumulate_sharded_grad")
     def _(state, handle, grad):
-        grad.mul_(state._inter_node_pg.size())
+        if replicas := getattr(state, "_inter_node_pg", None):
+            grad.mul_(replicas.size())
 
 
 @caught_by("hybrid.one_replica", "grad-op", "wrong gradients.*exactly 0.5×")
@@ -25,7 +26,8 @@ def two_replicas_are_assumed(patch):
 
     @patch.before(_runtime_utils, "_accumulate_sharded_grad")
     def _(state, handle, grad):
-        grad.mul_(state._inter_node_pg.size() / 2)
+        if replicas := getattr(state, "_inter_node_pg", None):
+            grad.mul_(replicas.size() / 2)
 
 
 @caught_by("hybrid.layout", "", "the replicas' shards of")

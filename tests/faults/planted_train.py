@@ -104,7 +104,7 @@ def only_the_first_output_is_followed(patch):
 
     @patch.before(_runtime_utils, "_register_pre_backward_hooks")
     def _(state, module, output, handle):
-        if not state._is_root:
+        if not (state._is_root or torch.is_tensor(output)):
             entries = vars(output) if dataclasses.is_dataclass(output) else output
             list(entries.values())[-1].register_hook(torch.zeros_like)
 

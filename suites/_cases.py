@@ -40,6 +40,8 @@ each_option = cases(
     mixed={"precision": FP16},
     offload={"cpu_offload": True},
     mixed_offload={"precision": FP16, "cpu_offload": True},
+    # The other two ask for a buffer dtype, which not every library with mixed precision has.
+    mixed_params={"precision": Precision(torch.float16)},
 )
 
 each_destination = cases(

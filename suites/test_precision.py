@@ -46,6 +46,11 @@ each_offload = cases("offload", resident=False, offload=True)
 each_norm = cases("norm", local=nn.BatchNorm2d, synced=nn.SyncBatchNorm)
 
 
+def buffer_dtype(world: World, dtype: Dtype) -> Dtype:
+    """For clauses that are not about buffers, and so also bind a library that cannot cast them."""
+    return dtype if world.supports(Capability.BUFFER_DTYPE) else None
+
+
 # Linear layers
 
 
@@ -117,7 +122,7 @@ def test_exact_gradients(fsdp_world: World, param: Dtype, reduce: Dtype, offload
     With reduction in fp32 the ranks' gradients differ so in size that only fp32 holds their sum.
     """
     world = fsdp_world
-    precision = Precision(param, reduce, buffer=param)
+    precision = Precision(param, reduce, buffer_dtype(world, param))
     recipe = world.recipe(
         SmallIntegers, SmallIntegers.UNITS, precision=precision, cpu_offload=offload
     )
@@ -139,7 +144,7 @@ def test_exact_gradients(fsdp_world: World, param: Dtype, reduce: Dtype, offload
 def test_master_weights(fsdp_world: World, dtype: torch.dtype, offload: bool) -> None:
     """The optimizer must get fp32 gradients and update fp32 master weights, which must never pass
     through the low precision."""
-    precision = Precision(dtype, dtype, dtype)
+    precision = Precision(dtype, dtype, buffer_dtype(fsdp_world, dtype))
     recipe = fsdp_world.recipe(Nested, Nested.UNITS, precision=precision, cpu_offload=offload)
     trial = fsdp_world.trial(recipe)
     expected = {name: nn.Parameter(weight) for name, weight in weights(trial).items()}

@@ -24,7 +24,14 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models.stack import Stack
 from fsdp_conformance.suites._cases import cases
-from fsdp_conformance.suites._footprint import DEPTHS, WORKING, Footprint, Sizes, read_steps
+from fsdp_conformance.suites._footprint import (
+    DEPTHS,
+    RESTING,
+    WORKING,
+    Footprint,
+    Sizes,
+    read_steps,
+)
 from fsdp_conformance.suites._gradients import LOCAL, SYNC
 
 pytestmark = min_world_size(2)
@@ -190,6 +197,28 @@ def test_low_precision_masters(fsdp_world: World) -> None:
     footprint.assert_holds("after the step", 2)
 
 
+@clause(
+    "memory.wide_reduction",
+    Level.RECOMMENDED,
+    needs=[Capability.LOW_PRECISION_MASTERS, Capability.REDUCE_DTYPE],
+)
+@world_size(4)
+@cases("replicas", flat=None, hybrid=2)
+def test_wide_reduction(fsdp_world: World, replicas: int | None) -> None:
+    """Where a model that is built in bf16 reduces in fp32, a unit's fp32 gradient should be freed
+    once it is reduced and cast, and not only when backward is over."""
+    footprint = Footprint(
+        fsdp_world,
+        prepare=lambda model: model.to(BRAIN),
+        dtype=BRAIN,
+        precision=Precision(reduce=torch.float32),
+        replicas=replicas,
+    )
+    footprint.share *= replicas or 1
+
+    footprint.assert_holds("the peak of backward", 1)
+
+
 @clause("memory.accumulation", Level.CORE)
 def test_accumulation(fsdp_world: World) -> None:
     """Gradients that accumulate without `no_sync` must stay sharded."""
@@ -267,6 +296,24 @@ def test_below_ddp(fsdp_world: World) -> None:
 
     most = ddp - (4 * depth * (1 - 1 / fsdp_world.size) - WORKING) * sizes.unit
     assert ours <= most, f"the peak is {ours} bytes against DDP's {ddp}, and may be {most:.0f}"
+
+
+@clause("memory.reading_state", Level.OPTIONAL, needs=[Capability.STATE_DICT])
+def test_reading_state(fsdp_world: World) -> None:
+    """A state dict that its caller has dropped must leave nothing on the device, however often one
+    is read. Lasting buffers of the size of two units are allowed for."""
+    world, sizes = fsdp_world, Sizes.on(fsdp_world)
+    x = torch.ones(1, sizes.width, device=world.device)
+    meter = Meter(world.device)
+    model = world.shard(world.recipe(lambda: Stack(6, sizes.width), Stack.units(6)))
+    read_steps(meter, model, x, steps=1)
+    before = meter.held()
+
+    for _ in range(3):
+        model.state_dict()
+
+    growth, limit = meter.held() - before, RESTING * sizes.unit
+    assert growth <= limit, f"after three readings the device holds {growth} bytes more"
 
 
 @clause("memory.saving_grows", Level.OPTIONAL, needs=[Capability.SUBGROUP])

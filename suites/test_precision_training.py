@@ -23,7 +23,14 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.gains import Keyed, Tally, TwoGains
-from fsdp_conformance.suites._cases import OFFLOADS, STRATEGIES, Arguments, cases, total
+from fsdp_conformance.suites._cases import (
+    OFFLOADS,
+    STRATEGIES,
+    Arguments,
+    cases,
+    each_strategy,
+    total,
+)
 from fsdp_conformance.suites._checks import assert_dtype, assert_used, weights
 from fsdp_conformance.suites._gradients import PRECISIONS, assert_gains, lopsided
 
@@ -110,6 +117,27 @@ def test_reduction_after_thaw(fsdp_world: World) -> None:
     trial.backward(trial.forward(lopsided(fsdp_world)), loss=total)
 
     assert_gains(trial, (2048 + 2) / 2, "the mean is not that of fp32")
+
+
+@clause("precision.large_mean", Level.RECOMMENDED, needs=[MIXED])
+@min_world_size(2)
+@each_strategy
+def test_large_mean(fsdp_world: World, strategy: Strategy) -> None:
+    """Gradients that are reduced in fp16 should not overflow merely because their sum over the
+    ranks would.
+
+    The sum is less than twice too large, so a library that divides in part before the reduction
+    and in part after it passes."""
+    world, half = fsdp_world, torch.float16
+    recipe = world.recipe(TwoGains, ["a"], strategy=strategy, precision=Precision(half))
+    sharded = world.shard(recipe)
+    x = torch.full((5,), 2.0 ** math.ceil(16 - math.log2(world.size)))
+
+    sharded.backward(total(sharded.forward(x.to(world.device, half))))
+
+    expected = dict.fromkeys(["a.w", "b.w"], x)
+    rounding = dict.fromkeys(expected, world.size * torch.finfo(half).eps)
+    assert_same_tensors(sharded.full_grads(), expected, "wrong mean of large gradients", rounding)
 
 
 @clause("precision.autocast", Level.OPTIONAL, needs=[Capability.AUTOCAST])

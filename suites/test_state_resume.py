@@ -25,6 +25,7 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models.stateful import Counted, Factor, Frozen, Tied, Tiny
 from fsdp_conformance.suites._cases import OFFLOADS, STRATEGIES, Arguments, cases
+from fsdp_conformance.suites._checks import copies
 from fsdp_conformance.suites._saving import (
     OPTIMIZERS,
     PRECISIONS,
@@ -278,6 +279,36 @@ def test_sharded_model_only(fsdp_world: World, tmp_path: Path, steps: int) -> No
         trial.train(steps)
 
     trial.sharded.load_shards(tmp_path, optimizer=False)
+
+    assert_identical(trial.sharded.full_state(), state, "wrong state after loading")
+    trial.expect(state)
+    trial.train(2)
+
+
+@clause("state.live_shards", Level.OPTIONAL, needs=[Capability.LIVE_SHARDS])
+@pairwise(precision=PRECISIONS, offload=OFFLOADS)
+def test_live_shards(fsdp_world: World, precision: Precision | None, offload: bool) -> None:
+    """A sharded state dict that was read once, before the first forward, must after each step hold
+    what a new one holds, also where shards are uneven."""
+    recipe = fsdp_world.recipe(Counted, UNITS, precision=precision, cpu_offload=offload)
+    trial = fsdp_world.trial(recipe)
+    kept = trial.sharded.live_shards()
+    names = set(trial.reference.masters)
+    assert names <= set(kept), f"the sharded state dict lacks {sorted(names - set(kept))}"
+
+    for _ in range(2):
+        trial.train(1)
+        now = copies(trial.sharded.live_shards())
+        assert_same_tensors(copies(kept), now, "the kept state dict is stale")
+
+
+@clause("state.load_frozen", Level.OPTIONAL, needs=[Capability.LOAD_STATE_DICT])
+def test_load_frozen(fsdp_world: World) -> None:
+    """Loading a plain model's state must replace frozen parameters too, and leave them frozen."""
+    trial = fsdp_world.trial(fsdp_world.recipe(Frozen, UNITS))
+    state = reseeded(fsdp_world, Frozen)().state_dict()
+
+    trial.sharded.load_state_dict(copies(state))
 
     assert_identical(trial.sharded.full_state(), state, "wrong state after loading")
     trial.expect(state)

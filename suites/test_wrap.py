@@ -189,6 +189,22 @@ def test_freed_after_use(fsdp_world: World, units: Sequence[str]) -> None:
         trial.finish_step()
 
 
+@clause("wrap.root_freed", Level.OPTIONAL, needs=[Capability.FREES_ROOT])
+@min_world_size(2)
+@cases("units", nested=Nested.UNITS, single=())
+def test_root_freed(fsdp_world: World, units: Sequence[str]) -> None:
+    """After a forward no unit may be gathered, not even the root, whose backward need not be
+    next."""
+    trial = fsdp_world.trial(fsdp_world.recipe(Nested, units), watch=True)
+
+    for _ in range(2):
+        done = trial.forward()
+        kept = sorted(trial.probe.gathered())
+        assert not kept, f"after forward, {kept} are still gathered"
+        trial.backward(done)
+        trial.finish_step()
+
+
 @clause("wrap.kept_until_backward", Level.OPTIONAL, needs=[Capability.SHARD_GRAD_OP])
 @min_world_size(2)
 def test_kept_until_backward(fsdp_world: World) -> None:

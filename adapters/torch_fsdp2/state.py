@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.checkpoint.state_dict import StateDictOptions
+from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.adapters._checkpoints import ShardedCheckpoints
 from fsdp_conformance.adapters.torch_fsdp2.tree import Tree
@@ -20,6 +21,7 @@ CAPABILITIES = (
     Capability.BROADCAST_LOAD,
     Capability.OPTIMIZER_STATE,
     Capability.SHARDED_CHECKPOINT,
+    Capability.LIVE_SHARDS,
     Capability.RESHARD_WORLD,
     Capability.RESHARD_UNITS,
     Capability.META_INIT,
@@ -61,6 +63,12 @@ class State(Tree, ShardedCheckpoints):
     def load_from_rank0(self, state: Mapping[str, Tensor]) -> None:
         options = _whole(broadcast_from_rank0=True)
         helpers.set_model_state_dict(self.module, dict(state), options=options)
+
+    def live_shards(self) -> dict[str, Tensor]:
+        return {
+            name: value.to_local() if isinstance(value, DTensor) else value
+            for name, value in self.module.state_dict().items()
+        }
 
     def optimizer_state(self) -> dict[str, Any]:
         return helpers.get_optimizer_state_dict(self.module, self.optimizer, options=_whole())

@@ -153,6 +153,10 @@ class Sharded(ABC):
         """Collective: read what `save_shards` wrote."""
         raise _missing(self, "load_shards", Capability.SHARDED_CHECKPOINT)
 
+    def live_shards(self) -> dict[str, Tensor]:
+        """This rank's part of each tensor in the library's sharded state dict, without a copy."""
+        raise _missing(self, "live_shards", Capability.LIVE_SHARDS)
+
     def configure_state_dict(self, kind: StateKind, config: StateKind) -> None:
         """Select a kind of state dict, with the library's config object for the kind `config`."""
         raise _missing(self, "configure_state_dict", Capability.STATE_DICT_CONFIG)
@@ -209,5 +213,6 @@ SHARDED_METHODS: Mapping[Capability, tuple[str, ...]] = {
     Capability.BROADCAST_LOAD: ("load_from_rank0",),
     Capability.OPTIMIZER_STATE: ("optimizer_state", "load_optimizer_state"),
     Capability.SHARDED_CHECKPOINT: ("save_shards", "load_shards"),
+    Capability.LIVE_SHARDS: ("live_shards",),
     Capability.STATE_DICT_CONFIG: ("configure_state_dict",),
 }

@@ -41,6 +41,7 @@ class Capability(_Documented):
         "flat_layout",
         "A unit's parameters are joined in order, padded, and cut into equal shards.",
     )
+    FREES_ROOT = "frees_root", "The root is freed after its forward, like any other unit."
     KEEPS_ROOT_GATHERED = (
         "keeps_root_gathered",
         "The root stays gathered from its forward until its backward.",
@@ -98,6 +99,10 @@ class Capability(_Documented):
     SHARDED_CHECKPOINT = (
         "sharded_checkpoint",
         "`Sharded.save_shards` and `load_shards` write and read each rank's part.",
+    )
+    LIVE_SHARDS = (
+        "live_shards",
+        "`Sharded.live_shards` gives a sharded state dict that follows the model as it trains.",
     )
     RESHARD_WORLD = "reshard_world", "A sharded checkpoint loads at another world size."
     RESHARD_UNITS = "reshard_units", "A sharded checkpoint loads under another wrapping."

@@ -68,6 +68,7 @@ class TinyAdapter(Adapter):
     capabilities = frozenset(
         {
             Capability.LOCAL_PARAMETERS,
+            Capability.FREES_ROOT,
             Capability.SUBGROUP,
             Capability.UNIT_PARAMETER_GROUPS,
             Capability.PARAMETER_GROUPS,

@@ -31,7 +31,12 @@ def unpad(padded: Tensor, shape: torch.Size) -> Tensor:
 
 
 def average(table: Tensor, dtype: torch.dtype, group: dist.ProcessGroup) -> Tensor:
-    """This rank's row of the mean of all ranks' tables, as `dtype`."""
+    """This rank's row of the mean of all ranks' tables, as `dtype`. It may change `table`."""
+    ranks: float = group.size()
+    if table.dtype == torch.float16:
+        # Its range is narrow: a sum can overflow, and what is divided first can vanish.
+        early = 2 ** (int(ranks).bit_length() // 2)
+        table, ranks = table.div_(early), ranks / early
     mine = table.new_empty(table.shape[1])
     dist.reduce_scatter_tensor(mine, table.view(-1), group=group)
-    return mine.to(dtype).div_(group.size())
+    return mine.to(dtype).div_(ranks)

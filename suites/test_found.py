@@ -12,7 +12,10 @@ from fsdp_conformance.suites.scenarios import (
     Accumulate,
     Action,
     Backward,
+    Clip,
+    Evaluate,
     Forward,
+    Freeze,
     Load,
     Node,
     Save,
@@ -95,3 +98,16 @@ def test_unit_left_out(fsdp_world: World) -> None:
     if that pass leaves the unit out."""
     steps = (Accumulate(sync=False), Accumulate(skip="a"), Step(), *TRAIN)
     play(over(UNIT, *steps), fsdp_world)
+
+
+@clause("train.freeze_after_evaluation", Level.OPTIONAL, needs=[Capability.FREEZE_LATER])
+@cases("strategy", full="full", grad_op="grad-op")
+def test_freeze_after_evaluation(fsdp_world: World, strategy: str) -> None:
+    """A unit that is frozen right after an evaluation must stay frozen."""
+    play(over(UNIT, *TRAIN, Evaluate(), Freeze("a"), *TRAIN, strategy=strategy), fsdp_world)
+
+
+@clause("clip.after_evaluation", Level.OPTIONAL, needs=[Capability.CLIP])
+def test_clip_after_evaluation(fsdp_world: World) -> None:
+    """Clipping must take in all gradients, even if an evaluation has run since backward."""
+    play(over(UNIT, Accumulate(), Evaluate(), Clip()), fsdp_world)

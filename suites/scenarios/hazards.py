@@ -100,12 +100,16 @@ STEPS: dict[str, Callable[[Moment], object]] = {
     "train.reentrant_twice": lambda m: (
         m.takes(say.Forward) and m.course.waiting and m.model_has(checkpoint="reentrant")
     ),
+    "train.freeze_after_evaluation": lambda m: (
+        m.takes(say.Freeze) and m.course.trailing and m.scenario.strategy != "full"
+    ),
     "train.thaw_in_low_precision": lambda m: m.low and m.takes(say.Freeze, thaw=True),
     "accumulate.offload": lambda m: m.scenario.offload and m.differentiates and m.course.summed,
     "accumulate.changing_parameters": lambda m: m.course.unsynced and len(m.skips) > 1,
     "accumulate.unit_left_out": lambda m: m.course.unsynced and vars(m.action).get("skip"),
     "hybrid.changing_parameters": lambda m: m.scenario.replicas and len(m.skips) > 1,
     "clip.missing_gradients": lambda m: m.takes(say.Clip, norm="inf"),
+    "clip.after_evaluation": lambda m: m.takes(say.Clip) and m.course.trailing,
     "summon.inner_first": lambda m: (
         m.takes(say.Summon)
         and not m.takes(say.Summon, unit="")

@@ -44,11 +44,12 @@ class Branch(nn.Module):
     def __init__(self, node: Node, width: int, path: str) -> None:
         super().__init__()
         self._node, self._path = node, path
-        shapes = {
+        layers: dict[str, dict[str, tuple[int, ...]]] = {
             "linear": {"weight": (width, width), "bias": (width,)},
             "scalar": {"weight": (1,)},
             "none": {},
-        }[node.layer] | ({"spare": (width,)} if node.spare else {})
+        }
+        shapes = layers[node.layer] | ({"spare": (width,)} if node.spare else {})
         for name, shape in shapes.items():
             value = (torch.rand(shape) + 0.5) * torch.randn(shape).sign() / shape[-1] ** 0.5
             self.register_parameter(name, nn.Parameter(value, not node.frozen))

@@ -69,7 +69,9 @@ class _Drawer:
     def scenario(self) -> say.Scenario:
         size = self._conditions.world_size
         options = {name: self._pick(choices, 2) for name, choices in _OPTIONS.items()}
-        hybrids = {count: (C.HYBRID,) for count in range(1, size + 1) if size % count == 0}
+        hybrids: Needs[Any] = {
+            count: (C.HYBRID,) for count in range(1, size + 1) if size % count == 0
+        }
         replicas = self._pick({None: (), **hybrids}, 6)
         model = replace(self._draw(self._nodes(_DEPTH)), unit=False, twice=False, checkpoint="no")
         replicas = None if options["strategy"] == "none" else replicas
@@ -110,7 +112,10 @@ class _Drawer:
         forward, backward = st.builds(say.Forward, skips), st.builds(say.Backward, st.booleans())
         singles: list[st.SearchStrategy[say.Action]] = [accumulate, st.just(say.Evaluate()), step]
         singles += [forward, backward, st.just(say.Discard())]
-        runs = [st.tuples(accumulate, step), st.tuples(accumulate, step, accumulate)]
+        runs: list[st.SearchStrategy[tuple[say.Action, ...]]] = [
+            st.tuples(accumulate, step),
+            st.tuples(accumulate, step, accumulate),
+        ]
         has = self._conditions.capabilities.__contains__
         if has(C.NO_SYNC):
             singles.append(st.builds(say.Accumulate, st.just(False), skips))

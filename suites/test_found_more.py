@@ -6,10 +6,13 @@ from pathlib import Path
 
 from fsdp_conformance.harness import Capability, Level, World, clause, min_world_size, world_size
 from fsdp_conformance.models.dense import Nested
+from fsdp_conformance.suites._cases import cases
 from fsdp_conformance.suites._saving import SHARDED
 from fsdp_conformance.suites.scenarios import (
     Accumulate,
+    Backward,
     Evaluate,
+    Forward,
     Load,
     Node,
     Save,
@@ -59,3 +62,13 @@ def test_inner_first_frees(fsdp_world: World) -> None:
 
     assert "head" not in trial.probe.gathered(), "after forward, the unit is still gathered"
     trial.backward(done)
+
+
+@clause("train.evaluation_before_recompute", Level.RECOMMENDED)
+@cases("unit", root=False, inner=True)
+def test_evaluation_before_recompute(fsdp_world: World, unit: bool) -> None:
+    """A forward without gradients, between a forward and its backward, should not disturb a part of
+    a unit that is checkpointed, and so runs again in that backward."""
+    child = Node(unit=unit, children=(Node("scalar", checkpoint="plain"),))
+    steps = (Forward(), Evaluate(), Backward(), Step(), *TRAIN)
+    play(Scenario(model=Node(children=(child,)), steps=steps), fsdp_world)

@@ -160,6 +160,11 @@ STEPS: dict[str, Callable[[Moment], object]] = {
     "summon.writeback[outer-offload-fresh-w2]": lambda m: (
         m.scenario.offload and m.takes(say.Summon, edit=True)
     ),
+    "train.evaluation_before_recompute": lambda m: (
+        m.takes(say.Evaluate)
+        and m.course.waiting
+        and any(node.checkpoint != "no" for node in _below(m.scenario.model))
+    ),
 }
 
 

@@ -1,8 +1,10 @@
 """Faults that generated scenarios found, planted in libraries that are free of them."""
 
+import torch
 from planting import caught_by
 
 from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Sharded
+from tinyfsdp.adapter import TinySharded
 from tinyfsdp.unit import Unit
 
 FSDP2, TINY = "torch-fsdp2", "tinyfsdp"
@@ -44,3 +46,18 @@ def a_gathered_root_outlasts_loading_shards(patch):
         for each, values in zip(gathered, old, strict=True):
             sharded.module.unshard()
             each.unsharded_param.data.copy_(values)
+
+
+@caught_by("train.evaluation_before_recompute", "inner", "different number of tensors", TINY)
+def evaluation_detaches_what_is_recomputed(patch):
+    """After a forward without gradients, a checkpoint recomputes with weights that need none."""
+    last = {"tracked": True}
+
+    @patch.before(TinySharded, "forward")
+    def _(*args, **kwargs):
+        last["tracked"] = torch.is_grad_enabled()
+
+    @patch.after(Unit, "hold")
+    def _(unit):
+        if not last["tracked"]:
+            unit.show(unit.wholes())

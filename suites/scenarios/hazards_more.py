@@ -115,7 +115,7 @@ SET_UPS: dict[str, Callable[[say.Scenario, int], say.Scenario]] = {
         if s.precision == "bf16" and size == (s.replicas or 1)
         else s
     ),
-    "precision.master_weights": lambda s, _: replace(s, precision="fp32"),
+    "precision.master_weights[bf16-resident-w2]": lambda s, _: replace(s, precision="fp32"),
 }
 
 STEPS: dict[str, Callable[[Moment], object]] = {

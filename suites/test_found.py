@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fsdp_conformance.harness import Capability, Level, World, clause
 from fsdp_conformance.suites._cases import cases
-from fsdp_conformance.suites._saving import WHOLE
+from fsdp_conformance.suites._saving import SHARDED, WHOLE
 from fsdp_conformance.suites.scenarios import (
     Accumulate,
     Action,
@@ -111,3 +111,16 @@ def test_freeze_after_evaluation(fsdp_world: World, strategy: str) -> None:
 def test_clip_after_evaluation(fsdp_world: World) -> None:
     """Clipping must take in all gradients, even if an evaluation has run since backward."""
     play(over(UNIT, Accumulate(), Evaluate(), Clip()), fsdp_world)
+
+
+@clause("state.resume_unused", Level.RECOMMENDED)
+@cases("kind", whole="whole", sharded="sharded")
+@cases("skip", parameter="", unit="a")
+def test_resume_unused(
+    fsdp_world: World, tmp_path: Path, skip: str, kind: Literal["whole", "sharded"]
+) -> None:
+    """A checkpoint should load although a parameter or a unit has never had a gradient, so that the
+    optimizer holds no state for it."""
+    fsdp_world.require(*(WHOLE if kind == "whole" else SHARDED).needs)
+    steps = (Accumulate(skip=skip), Step(), Save(kind), Load(fresh=True), *TRAIN)
+    play(over(Node(unit=True, spare=not skip), *steps, optimizer="adam"), fsdp_world, tmp_path)

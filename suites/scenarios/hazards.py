@@ -42,6 +42,18 @@ class Moment:
         return set(self.course.after(self.action).summed)
 
     @property
+    def follows_forward(self) -> bool:
+        """A forward with gradients has run since the last backward."""
+        kinds = (say.Forward, say.Accumulate, say.Backward)
+        passes = [each for each in self.course.past if isinstance(each, kinds)]
+        return bool(passes) and isinstance(passes[-1], say.Forward)
+
+    @property
+    def has_idled(self) -> bool:
+        """A module has been skipped, frozen or thawed."""
+        return self.course.has(say.Freeze) or any(vars(e).get("skip") for e in self.course.past)
+
+    @property
     def low(self) -> bool:
         return self.scenario.precision != "fp32"
 
@@ -89,8 +101,11 @@ SET_UPS: dict[str, Callable[[say.Scenario, int], say.Scenario]] = {
 STEPS: dict[str, Callable[[Moment], object]] = {
     "train.forward_before_step": lambda m: m.takes(say.Step) and m.course.trailing,
     "train.abandoned_forward_options": lambda m: (
-        (m.low or m.scenario.offload)
-        and (m.course.abandons(m.action) or (m.course.waiting and m.takes(say.Accumulate)))
+        (m.takes(say.Freeze) and m.follows_forward)
+        or (
+            (m.low or m.scenario.offload)
+            and (m.course.abandons(m.action) or (m.course.waiting and m.takes(say.Accumulate)))
+        )
     ),
     "train.separate_backwards": lambda m: m.differentiates and m.course.after(m.action).waiting,
     "train.unused_parameters_rest": lambda m: (
@@ -118,6 +133,12 @@ STEPS: dict[str, Callable[[Moment], object]] = {
     "state.load": lambda m: m.scenario.offload and m.takes(say.Load),
     "state.resume_stateless": lambda m: (
         m.scenario.optimizer == "sgd" and m.takes(say.Load) and m.course.saved == say.Save("whole")
+    ),
+    "state.resume_unused": lambda m: (
+        m.takes(say.Load)
+        and m.course.saved != say.Save("model")
+        and m.scenario.optimizer != "sgd"
+        and (m.model_has(spare=True) or m.has_idled)
     ),
     "state.load_after_evaluation": lambda m: m.takes(say.Load) and m.course.trailing,
     "state.saving_before_first_step": lambda m: m.saves_optimizer and not m.course.has(say.Step),

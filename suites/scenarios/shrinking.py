@@ -7,7 +7,13 @@ from dataclasses import MISSING, fields, replace
 from typing import Any
 
 from fsdp_conformance.models.trees import Node
-from fsdp_conformance.suites.scenarios.language import Accumulate, Action, Forward, Scenario
+from fsdp_conformance.suites.scenarios.language import (
+    Accumulate,
+    Action,
+    Evaluate,
+    Forward,
+    Scenario,
+)
 
 
 def simpler(scenario: Scenario) -> Iterator[Scenario]:
@@ -21,7 +27,9 @@ def simpler(scenario: Scenario) -> Iterator[Scenario]:
         yield _with_model(scenario, model)
     yield from _plainer(scenario)
     for index, action in enumerate(steps):
-        whole = [Accumulate(skip=action.skip)] if isinstance(action, Forward) else []
+        whole: list[Action] = []
+        if isinstance(action, Forward):
+            whole = [Accumulate(skip=action.skip), Evaluate()]
         for other in (*whole, *_plainer(action)):
             yield replace(scenario, steps=(*steps[:index], other, *steps[index + 1 :]))
     for index in range(len(steps) - 1):

@@ -8,7 +8,7 @@ from fsdp_conformance.harness import Capability, Conditions
 from fsdp_conformance.models.trees import Node
 from fsdp_conformance.suites.scenarios import hazards
 from fsdp_conformance.suites.scenarios.course import Course
-from fsdp_conformance.suites.scenarios.language import Action, Freeze, Scenario
+from fsdp_conformance.suites.scenarios.language import Action, Freeze, Save, Scenario
 
 
 def confine(scenario: Scenario, conditions: Conditions) -> Scenario:
@@ -19,6 +19,9 @@ def confine(scenario: Scenario, conditions: Conditions) -> Scenario:
     course = Course()
     steps = []
     for action in scenario.steps:
+        # Shrinking turns any checkpoint into a state dict, which not every library has.
+        if action == Save() and Capability.STATE_DICT not in conditions.capabilities:
+            continue
         fits = _names_what_exists(scenario, action) and course.allows(action)
         if fits and not hazards.meets(scenario, course, action, conditions):
             steps.append(action)

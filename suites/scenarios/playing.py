@@ -72,6 +72,8 @@ class _Player:
         self._course = Course()
         self._waiting: list[Pass] = []
         self._saves = 0
+        self._peaks: dict[str, float] = {}
+        """The largest size of each weight since the reference last took the library's."""
         self._trial = self._start(seed=0)
 
     def finish(self) -> None:
@@ -106,9 +108,22 @@ class _Player:
         if course.summed and not course.unsynced and not isinstance(trial.sharded, GradsFromStep):
             trial.check_grads()
         # In low precision, roundings would otherwise grow from step to step.
-        drifts = isinstance(action, say.Step) and self._scenario.precision != "fp32"
+        low = self._scenario.precision != "fp32"
+        drifts = isinstance(action, say.Step) and (low or self._has_cancelled())
         if drifts or (self._scenario.peek and not course.waiting):
             trial.realign()
+            self._peaks.clear()
+        for name, size in self._sizes().items():
+            self._peaks[name] = max(size, self._peaks.get(name, 0.0))
+
+    def _sizes(self) -> dict[str, float]:
+        masters = self._trial.reference.masters
+        return {name: float(each.detach().abs().max()) for name, each in masters.items()}
+
+    def _has_cancelled(self) -> bool:
+        """Whether steps have taken a whole weight close to zero. It keeps the roundings of its
+        larger past, which would then pass for errors in all that it multiplies."""
+        return any(size < self._peaks[name] / 4 for name, size in self._sizes().items())
 
     def _act(self, action: say.Action) -> None:
         __tracebackhide__ = True

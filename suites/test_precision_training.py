@@ -11,6 +11,7 @@ from fsdp_conformance.harness import (
     Level,
     OptimizerFactory,
     Precision,
+    Situation,
     Strategy,
     World,
     adam,
@@ -196,3 +197,24 @@ def test_overflow_on_one_rank(
     assert scales == [scales[0]] * world.size, f"the ranks' scales differ: {scales}"
     assert 0 < scales[0] < 8, f"the scale must fall from 8 after an overflow, but is {scales[0]}"
     trial.train(2)
+
+
+@clause("precision.mixed_dtypes", Level.RECOMMENDED, needs=[Capability.LOW_PRECISION_MASTERS])
+@cases("low", first="a", last="b")
+def test_mixed_dtypes(fsdp_world: World, low: str) -> None:
+    """A unit whose parameters differ in dtype should be refused, or each should be trained in its
+    own dtype."""
+    world = fsdp_world
+
+    def build() -> TwoGains:
+        model = TwoGains()
+        for weight in model.parameters():
+            weight.detach().add_(2**-12)  # bf16 drops this.
+        model.get_submodule(low).bfloat16()
+        return model
+
+    with world.may_refuse(Situation.MIXED_DTYPES):
+        trial = world.trial(world.recipe(build), exact=True)
+        trial.backward(trial.forward(torch.full((5,), world.size * (world.rank + 1.0))), loss=total)
+        trial.finish_step()
+        trial.check_state()

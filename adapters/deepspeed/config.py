@@ -76,7 +76,9 @@ def _zero(model: nn.Module, options: Options) -> dict[str, Any]:
 
 def _dtypes(model: nn.Module, options: Options) -> dict[str, Any]:
     precision = options.precision or Precision()
-    built_in = next(model.parameters()).dtype
+    built_in, *others = {weight.dtype for weight in model.parameters()}
+    if others:
+        raise Refused("the config casts all parameters to one dtype")
     if options.loss_scale and precision.param != torch.float16:
         raise Refused("the loss is scaled only under fp16")
     data_types: dict[str, str] = {}

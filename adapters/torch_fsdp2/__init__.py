@@ -41,6 +41,7 @@ class Fsdp2Adapter(Adapter):
     deviations = Path(__file__).with_name("deviations.toml")
     wording: Mapping[Situation, Wording] = {
         **state.WORDING,
+        Situation.MIXED_DTYPES: Wording(AssertionError, "uniform original parameter dtype"),
         Situation.TIED_ACROSS_UNITS: Wording(ValueError, "already managed by another FSDP group"),
     }
     capabilities = frozenset(

@@ -191,6 +191,7 @@ class Situation(_Documented):
         "tied_across_units",
         "Refusal: one parameter belongs to two units.",
     )
+    MIXED_DTYPES = "mixed_dtypes", "Refusal: the parameters of one unit differ in dtype."
     DEVICE_WITHOUT_INDEX = "device_without_index", "Warning: `device_id` has no index."
     MODULE_ON_CPU = "module_on_cpu", "Warning: a CPU module is wrapped without `device_id`."
 

@@ -10,3 +10,9 @@ def the_norm_of_no_gradients_is_not_zero(patch):
     """A rank without gradients adds a placeholder to the norm."""
     clip = ShardedModel.clip_grad_norm
     patch.rewrite(clip, "get_total_norm(grads,", "get_total_norm(grads or [torch.ones(1)],")
+
+
+@caught_by("precision.mixed_dtypes", "first", "wrong output after 0 steps", impl="tinyfsdp")
+def all_parameters_travel_in_the_first_ones_dtype(patch):
+    """Parameters of several dtypes are accepted, and gathered together."""
+    patch.rewrite(ShardedModel.__init__, "}) > 1", "}) > 2")

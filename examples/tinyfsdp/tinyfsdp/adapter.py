@@ -95,6 +95,7 @@ class TinyAdapter(Adapter):
         Situation.SUMMON_IN_FORWARD: Wording(RuntimeError, "cannot summon during"),
         Situation.SUMMON_IN_BACKWARD: Wording(RuntimeError, "cannot summon during"),
         Situation.TIED_ACROSS_UNITS: Wording(ValueError, "tied across units"),
+        Situation.MIXED_DTYPES: Wording(ValueError, "must have one dtype"),
         Situation.STATE_MISMATCH: Wording(RuntimeError, r"Error\(s\) in loading state_dict"),
     }
 

@@ -13,6 +13,7 @@ from fsdp_conformance.suites.scenarios import (
     Backward,
     Evaluate,
     Forward,
+    Freeze,
     Load,
     Node,
     Save,
@@ -72,3 +73,22 @@ def test_evaluation_before_recompute(fsdp_world: World, unit: bool) -> None:
     child = Node(unit=unit, children=(Node("scalar", checkpoint="plain"),))
     steps = (Forward(), Evaluate(), Backward(), Step(), *TRAIN)
     play(Scenario(model=Node(children=(child,)), steps=steps), fsdp_world)
+
+
+@clause("train.thaw_after_start", Level.OPTIONAL, needs=[Capability.FREEZE_LATER])
+def test_thaw_after_start(fsdp_world: World) -> None:
+    """A unit that was frozen when the model was sharded must train once it is thawed, if the
+    optimizer was given its parameters."""
+    model = Node(children=(Node(unit=True, frozen=True),))
+    play(Scenario(model=model, steps=(*TRAIN, Freeze("a", thaw=True), *TRAIN)), fsdp_world)
+
+
+@clause(
+    "state.load_shards_after_freezing",
+    Level.RECOMMENDED,
+    needs=[*SHARDED.needs, Capability.FREEZE_LATER],
+)
+def test_load_shards_after_freezing(fsdp_world: World, tmp_path: Path) -> None:
+    """A sharded checkpoint should restore a unit that has been frozen since it was saved."""
+    steps = (*TRAIN, Save("sharded"), *TRAIN, Freeze("a"), Load(), *TRAIN)
+    play(Scenario(model=Node(children=(UNIT,)), steps=steps), fsdp_world, tmp_path)

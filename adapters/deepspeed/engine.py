@@ -22,6 +22,8 @@ class Engine(Sharded):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.model = recipe.model()
+        self.mastered = {id(weight) for weight in self.model.parameters() if weight.requires_grad}
+        """The parameters that get a master: those that are trainable at the start."""
         settings = config.build(self.model, recipe.options)
         mpu = process.join(recipe.device, recipe.group)
         with process.linear_as(functional.linear):
@@ -68,17 +70,21 @@ class Engine(Sharded):
 
     def _whole(self, weight: Any) -> Tensor:
         """Collective. Unlike the library's gathering, this leaves the parameter as it is."""
-        if weight.requires_grad:
+        if id(weight) in self.mastered:
             master: Tensor = safe_get_full_fp32_param(weight)
             return master
-        shard: Tensor = weight.ds_tensor.to(self.recipe.device)  # A frozen one has no master.
+        shard: Tensor = weight.ds_tensor.to(self.recipe.device)
         joined = shard.new_empty(self.recipe.group.size(), shard.numel())
         dist.all_gather(list(joined), shard, group=self.recipe.group)
         whole: Tensor = joined.flatten()[: weight.ds_numel].view(weight.ds_shape)
         return whole
 
     def full_grads(self) -> dict[str, Tensor]:
-        grads = {name: safe_get_full_grad(weight) for name, weight in self.model.named_parameters()}
+        grads = {
+            name: safe_get_full_grad(weight)
+            for name, weight in self.model.named_parameters()
+            if id(weight) in self.mastered
+        }
         return {name: _copy(grad) for name, grad in grads.items() if grad is not None}
 
     def close(self) -> None:

@@ -165,6 +165,13 @@ STEPS: dict[str, Callable[[Moment], object]] = {
         and m.course.waiting
         and any(node.checkpoint != "no" for node in _below(m.scenario.model))
     ),
+    "train.thaw_after_start": lambda m: m.takes(say.Freeze, thaw=True) and m.model_has(frozen=True),
+    "train.freeze_later": lambda m: (
+        m.takes(say.Freeze, thaw=False) and m.scenario.optimizer != "sgd"
+    ),
+    "state.load_shards_after_freezing": lambda m: (
+        m.takes(say.Load) and m.course.saved == say.Save("sharded") and m.course.has(say.Freeze)
+    ),
 }
 
 

@@ -61,3 +61,26 @@ def evaluation_detaches_what_is_recomputed(patch):
     def _(unit):
         if not last["tracked"]:
             unit.show(unit.wholes())
+
+
+@caught_by("train.thaw_after_start", "", "wrong (output|state) after 3 steps", TINY)
+def the_optimizer_drops_what_is_frozen_at_the_start(patch):
+    """Parameters that are frozen when the model is sharded are taken out of the optimizer."""
+
+    @patch.after(TinySharded, "__init__")
+    def _(sharded, recipe):
+        for group in sharded.optimizer.param_groups:
+            group["params"] = [each for each in group["params"] if each.requires_grad]
+
+
+@caught_by("state.load_shards_after_freezing", "", "wrong output after 4 steps", FSDP2)
+def loading_shards_passes_over_frozen_parameters(patch):
+    """A parameter that is frozen keeps its values when shards are loaded."""
+
+    @patch.around(Fsdp2Sharded, "load_shards")
+    def _(original, sharded, *args, **kwargs):
+        frozen = [each for each in sharded.module.parameters() if not each.requires_grad]
+        old = [each.clone() for each in frozen]
+        original(sharded, *args, **kwargs)
+        for each, values in zip(frozen, old, strict=True):
+            each.copy_(values)

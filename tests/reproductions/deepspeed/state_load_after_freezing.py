@@ -1,0 +1,19 @@
+"""A checkpoint is saved, a weight is frozen, and the checkpoint is loaded.
+
+Shows on 2 ranks: loading raised KeyError: '0.w'
+"""
+
+import sys
+
+import torch
+from _setup import Gain, engine_for
+
+folder = f"{sys.argv[3]}.checkpoint"
+model = torch.nn.Sequential(Gain(), Gain())
+engine = engine_for(model)
+engine.save_checkpoint(folder)
+model[0].requires_grad_(False)
+try:
+    engine.load_checkpoint(folder)
+except KeyError as error:
+    print(f"loading raised KeyError: {error}")

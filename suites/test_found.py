@@ -46,10 +46,11 @@ def test_one_element(fsdp_world: World) -> None:
     root=Node(children=(Node(checkpoint="reentrant"),)),
     inner=Node(unit=True, children=(Node(children=(Node(checkpoint="reentrant"),)),)),
 )
-def test_reentrant_part(fsdp_world: World, child: Node) -> None:
+@cases("precision", fp32="fp32", bf16="bf16")
+def test_reentrant_part(fsdp_world: World, precision: str, child: Node) -> None:
     """A reentrant checkpoint should be able to cover some of a unit's parameters, while others are
     used before it."""
-    play(over(child, *TRAIN), fsdp_world)
+    play(over(child, *TRAIN, precision=precision), fsdp_world)
 
 
 @clause("train.reentrant_twice", Level.RECOMMENDED, needs=[Capability.REENTRANT_CHECKPOINT])
@@ -124,3 +125,27 @@ def test_resume_unused(
     fsdp_world.require(*(WHOLE if kind == "whole" else SHARDED).needs)
     steps = (Accumulate(skip=skip), Step(), Save(kind), Load(fresh=True), *TRAIN)
     play(over(Node(unit=True, spare=not skip), *steps, optimizer="adam"), fsdp_world, tmp_path)
+
+
+@clause("train.idle_without_sharding", Level.RECOMMENDED, needs=[Capability.NO_SHARD])
+@cases(
+    "scenario",
+    called=over(
+        Node("none", unit=True, children=(Node(),)), Accumulate(skip="a.a"), strategy="none"
+    ),
+    prefetched=over(
+        UNIT, Accumulate(), Accumulate(skip="a"), *TRAIN, strategy="none", prefetch="forward"
+    ),
+)
+def test_idle_without_sharding(fsdp_world: World, scenario: Scenario) -> None:
+    """Without sharding, a unit that is called or prefetched, and then gets no gradient, should keep
+    its parameters."""
+    play(scenario, fsdp_world)
+
+
+@clause("state.after_idle_prefetch", Level.RECOMMENDED, needs=[Capability.FORWARD_PREFETCH])
+@cases("precision", fp32="fp32", bf16="bf16")
+def test_after_idle_prefetch(fsdp_world: World, precision: str) -> None:
+    """The state should be readable after a forward that prefetched a unit and then left it out."""
+    steps = (Accumulate(), Forward(skip="a"))
+    play(over(UNIT, *steps, prefetch="forward", precision=precision), fsdp_world)

@@ -37,6 +37,11 @@ class Moment:
         return self.takes(say.Step, say.Load) or self.takes(say.Summon, edit=True)
 
     @property
+    def skipped(self) -> str:
+        """What this step's forward leaves out."""
+        return str(vars(self.action).get("skip", ""))
+
+    @property
     def skips(self) -> set[str]:
         """What the forwards that would then be summed have skipped."""
         return set(self.course.after(self.action).summed)
@@ -108,20 +113,22 @@ STEPS: dict[str, Callable[[Moment], object]] = {
         )
     ),
     "train.separate_backwards": lambda m: m.differentiates and m.course.after(m.action).waiting,
-    "train.unused_parameters_rest": lambda m: (
-        m.scenario.optimizer != "sgd" and vars(m.action).get("skip")
-    ),
-    "train.unused_units_offload": lambda m: m.scenario.offload and vars(m.action).get("skip"),
+    "train.unused_parameters_rest": lambda m: m.scenario.optimizer != "sgd" and m.skipped,
+    "train.unused_units_offload": lambda m: m.scenario.offload and m.skipped,
     "train.reentrant_twice": lambda m: (
         m.takes(say.Forward) and m.course.waiting and m.model_has(checkpoint="reentrant")
     ),
     "train.freeze_after_evaluation": lambda m: (
         m.takes(say.Freeze) and m.course.trailing and m.scenario.strategy != "full"
     ),
+    "train.idle_without_sharding": lambda m: m.scenario.strategy == "none" and m.skipped,
+    "state.after_idle_prefetch": lambda m: (
+        m.low and m.scenario.prefetch == "forward" and m.takes(say.Forward) and m.skipped
+    ),
     "train.thaw_in_low_precision": lambda m: m.low and m.takes(say.Freeze, thaw=True),
     "accumulate.offload": lambda m: m.scenario.offload and m.differentiates and m.course.summed,
     "accumulate.changing_parameters": lambda m: m.course.unsynced and len(m.skips) > 1,
-    "accumulate.unit_left_out": lambda m: m.course.unsynced and vars(m.action).get("skip"),
+    "accumulate.unit_left_out": lambda m: m.course.unsynced and m.skipped,
     "hybrid.changing_parameters": lambda m: m.scenario.replicas and len(m.skips) > 1,
     "clip.missing_gradients": lambda m: m.takes(say.Clip, norm="inf"),
     "clip.after_evaluation": lambda m: m.takes(say.Clip) and m.course.trailing,

@@ -29,7 +29,7 @@ def simpler(scenario: Scenario) -> Iterator[Scenario]:
     for index, action in enumerate(steps):
         whole: list[Action] = []
         if isinstance(action, Forward):
-            whole: list[Action] = [Accumulate(skip=action.skip), Evaluate()]
+            whole = [Accumulate(skip=action.skip), Evaluate()]
         for other in (*whole, *_plainer(action)):
             yield replace(scenario, steps=(*steps[:index], other, *steps[index + 1 :]))
     for index in range(len(steps) - 1):

@@ -4,6 +4,7 @@ Arguments: rank, world size, and a path for the rendezvous file.
 
 Shows on 2 ranks: use_orig_params=False: the first layer's backward finds a weight of 0 bytes
 Shows on 2 ranks: use_orig_params=True: the first layer's backward finds a weight of 0 bytes
+Shows on 1 rank: in bf16: the first layer's backward finds a weight of 0 bytes
 """
 
 import sys
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import MixedPrecision
 from torch.utils.checkpoint import checkpoint
 
 rank, size = int(sys.argv[1]), int(sys.argv[2])
@@ -36,11 +38,16 @@ class Pair(nn.Module):
         return checkpoint(self.second, hidden, use_reentrant=True)
 
 
-for original in (False, True):
-    model = FSDP(Pair(), device_id=torch.device("cpu"), use_orig_params=original)
+settings = {
+    "use_orig_params=False": {},
+    "use_orig_params=True": {"use_orig_params": True},
+    "in bf16": {"mixed_precision": MixedPrecision(torch.bfloat16)},
+}
+for name, options in settings.items():
+    model = FSDP(Pair(), device_id=torch.device("cpu"), **options)
     try:
         model(torch.ones(1, 2)).sum().backward()
     except RuntimeError as error:
-        print(f"use_orig_params={original}: {error}")
+        print(f"{name}: {error}")
 dist.barrier()
 dist.destroy_process_group()

@@ -1,0 +1,49 @@
+"""Without sharding, a unit is prefetched and left out. Its gradients should add up to 2 + 2.
+
+Arguments: rank, world size, and a path for the rendezvous file.
+
+Shows on 2 ranks: after the idle pass the unit holds a Tensor
+Shows on 2 ranks: the optimizer's parameter has the gradient tensor([[0., 0.]])
+"""
+
+import sys
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import (
+    ShardingStrategy,
+)
+
+rank, size = int(sys.argv[1]), int(sys.argv[2])
+dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+
+
+class Outer(nn.Module):
+    def __init__(self, shard):
+        super().__init__()
+        self.inner = shard(nn.Linear(2, 1, bias=False))
+        self.gate = nn.Parameter(torch.ones(2))
+
+    def forward(self, x, skip=False):
+        return self.gate * x if skip else self.gate.sum() + self.inner(x)
+
+
+shard = partial(
+    FSDP,
+    device_id=torch.device("cpu"),
+    sharding_strategy=ShardingStrategy.NO_SHARD,
+    forward_prefetch=True,
+    use_orig_params=True,
+)
+model, x = shard(Outer(shard)), torch.full((2,), 2.0 * rank + 1)
+weight = model.inner.weight
+model(x).sum().backward()
+model(x, skip=True).sum().backward()
+print(f"after the idle pass the unit holds a {type(model.inner.weight).__name__}")
+model(x).sum().backward()
+print(f"the optimizer's parameter has the gradient {weight.grad}")
+dist.barrier()
+dist.destroy_process_group()

@@ -29,6 +29,10 @@ class _UsageErrors:
     """pytest would print them, and the command may have more to say."""
 
     caught: pytest.UsageError | None = None
+    uncollected = ""
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self.uncollected += report.longreprtext if report.failed else ""
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self) -> Generator[None, Any, Any]:
@@ -57,10 +61,14 @@ def run_on_ranks(
         os.environ,
         {**(environment or {}), "PYTEST_ADDOPTS": "", MARK: "", "GITHUB_STEP_SUMMARY": ""},
     )
-    with variables, contextlib.redirect_stdout(io.StringIO()):
+    with variables, contextlib.redirect_stdout(io.StringIO()) as output:
         code = pytest.main(arguments, plugins=[errors, *plugins])
     if errors.caught:
         raise errors.caught
+    if errors.uncollected:
+        raise pytest.UsageError(f"{file} cannot be collected:\n{errors.uncollected}")
     if code == pytest.ExitCode.INTERRUPTED:
         raise KeyboardInterrupt
-    return Report.read(report)
+    if not (written := Report.read(report)).cases:
+        raise pytest.UsageError(f"no case ran:\n{output.getvalue()}")
+    return written

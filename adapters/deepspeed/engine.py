@@ -22,7 +22,7 @@ class Engine(Sharded):
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.model = recipe.model()
-        self.mastered = {id(weight) for weight in self.model.parameters() if weight.requires_grad}
+        self._mastered = {id(weight) for weight in self.model.parameters() if weight.requires_grad}
         """The parameters that get a master: those that are trainable at the start."""
         settings = config.build(self.model, recipe.options)
         mpu = process.join(recipe.device, recipe.group)
@@ -68,9 +68,13 @@ class Engine(Sharded):
             for name, value in self.model.state_dict(keep_vars=True).items()
         }
 
+    def has_master(self, weight: nn.Parameter) -> bool:
+        """The library hands out a master only while its parameter is trainable."""
+        return id(weight) in self._mastered and weight.requires_grad
+
     def _whole(self, weight: Any) -> Tensor:
         """Collective. Unlike the library's gathering, this leaves the parameter as it is."""
-        if id(weight) in self.mastered:
+        if self.has_master(weight):
             master: Tensor = safe_get_full_fp32_param(weight)
             return master
         shard: Tensor = weight.ds_tensor.to(self.recipe.device)
@@ -83,7 +87,7 @@ class Engine(Sharded):
         grads = {
             name: safe_get_full_grad(weight)
             for name, weight in self.model.named_parameters()
-            if id(weight) in self.mastered
+            if self.has_master(weight)
         }
         return {name: _copy(grad) for name, grad in grads.items() if grad is not None}
 

@@ -72,7 +72,7 @@ class State(Engine):
     def _held(self, weight: Any) -> Any:
         if weight.ds_status == ZeroParamStatus.AVAILABLE:
             return weight
-        if id(weight) not in self.mastered:
+        if not self.has_master(weight):
             return weight.ds_tensor
         # safe_get_local_fp32_param would copy an offloaded master to the device.
         return self.optimizer._get_fp32_opt_state_partition(weight, release_swap_buffers=True)[0]

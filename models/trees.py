@@ -29,6 +29,10 @@ class Node:
     checkpoint: Literal["no", "plain", "reentrant"] = "no"
     """How its parent checkpoints it."""
 
+    @property
+    def has_unit(self) -> bool:
+        return self.unit or any(child.has_unit for child in self.children)
+
     def named_children(self, path: str = "") -> Iterator[tuple[str, Node]]:
         for name, child in zip(ascii_lowercase, self.children, strict=False):
             yield f"{path}.{name}".lstrip("."), child

@@ -90,7 +90,8 @@ def test_steering_leaves_out_a_forward_between_backward_and_step(data):
 
 
 def test_every_hazard_belongs_to_a_clause():
-    assert {*hazards.SET_UPS, *hazards.STEPS} <= {each.id for each in catalogue()}
+    named = {each.partition("[")[0] for each in (*hazards.SET_UPS, *hazards.STEPS)}
+    assert named <= {each.id for each in catalogue()}
 
 
 @pytest.mark.parametrize("how", ["crashed", "hung"])

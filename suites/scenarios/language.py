@@ -109,3 +109,8 @@ class Scenario:
     def units(self) -> list[str]:
         """The paths of the units below the root."""
         return [path for path, node in self.model.walk() if path and node.unit]
+
+    @property
+    def casts(self) -> bool:
+        """Whether the whole parameters differ from their shards in dtype or device."""
+        return self.offload or self.precision != "fp32"

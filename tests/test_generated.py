@@ -89,6 +89,12 @@ def test_steering_leaves_out_a_forward_between_backward_and_step(data):
     assert "Evaluate Step" not in " ".join(type(each).__name__ for each in scenario.steps)
 
 
+def test_a_hazard_that_names_a_case_spares_a_library_that_fails_only_others():
+    known = replace(ALL, deviating={"a.b"}, deviating_cases={"a.b[sgd-*]"})
+    assert [known.deviates(each) for each in ("a.b", "a.b[sgd-w2]")] == [True, True]
+    assert [known.deviates(each) for each in ("a.c", "a.b[adam-w2]")] == [False, False]
+
+
 def test_every_hazard_belongs_to_a_clause():
     named = {each.partition("[")[0] for each in (*hazards.SET_UPS, *hazards.STEPS)}
     assert named <= {each.id for each in catalogue()}

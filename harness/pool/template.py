@@ -23,6 +23,8 @@ _DEFAULT_ENVIRONMENT = {
     # One thread a rank: the models are small, and thread pools do not survive a fork.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    # With glibc's caches of small blocks, aligned tensors fragment the heap and ranks grow.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
     # With this, `torch.cuda.is_available()` in an import does not spoil the fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }

@@ -113,7 +113,9 @@ from torch import nn
 
 def usage(pid):
     with open(f"/proc/{pid}/statm") as statm:
-        resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        _, pages, of_files, *_ = map(int, statm.read().split())
+    # The kernel maps and drops the pages of libraries as it likes.
+    resident = (pages - of_files) * os.sysconf("SC_PAGE_SIZE")
     return [resident, len(os.listdir(f"/proc/{pid}/task")), len(os.listdir(f"/proc/{pid}/fd"))]
 
 @pytest.mark.parametrize("index", range(2000))

@@ -37,7 +37,8 @@ def write(directory, **files):
 
 
 def environment(extra=None):
-    clean = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "GITHUB_"))}
+    ours = ("PYTEST_", "GITHUB_", "TOX_ENV_DIR")  # The last would give all runs one pytest cache.
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
     return clean | {"COLUMNS": "200"} | (extra or {})
 
 

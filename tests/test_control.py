@@ -19,6 +19,7 @@ SHARDING = {
     "memory.below_ddp",
     "comm.full",
     "comm.frozen",
+    "comm.checkpointing",
 }
 
 

@@ -193,7 +193,7 @@ def test_freed_after_use(fsdp_world: World, units: Sequence[str]) -> None:
 @min_world_size(2)
 @cases("units", nested=Nested.UNITS, single=())
 def test_root_freed(fsdp_world: World, units: Sequence[str]) -> None:
-    """After a forward no unit may be gathered, not even the root, whose backward need not be
+    """After a forward every unit must be freed, even the root, whose backward need not be
     next."""
     trial = fsdp_world.trial(fsdp_world.recipe(Nested, units), watch=True)
 

@@ -1,5 +1,7 @@
 """DDP shards nothing and computes correctly, so it must fail exactly the clauses about sharding."""
 
+import pytest
+
 from support import SUITE, run_pytest
 
 SHARDING = {
@@ -23,6 +25,7 @@ SHARDING = {
 }
 
 
+@pytest.mark.slow
 def test_ddp_fails_the_sharding_clauses_and_no_others(tmp_path):
     run = run_pytest(tmp_path, *SUITE, "--fsdp-impl=ddp", "--fsdp-device=sim")
     assert (run.code, run.report["verdict"]) == (1, "not-conformant")

@@ -100,7 +100,7 @@ def test_every_hazard_belongs_to_a_clause():
     assert named <= {each.id for each in catalogue()}
 
 
-@pytest.mark.parametrize("how", ["crashed", "hung"])
+@pytest.mark.parametrize("how", ["crashed", pytest.param("hung", marks=pytest.mark.slow)])
 def test_an_accident_is_shrunk_to_a_test_that_shows_it(tmp_path, how):
     write(tmp_path, faulty=FAULTY)
     options, env = ["--fsdp-impl=faulty.py:Faulty", "--fsdp-timeout=4"], {"HOW": how}

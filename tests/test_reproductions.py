@@ -65,6 +65,7 @@ def printed(script, size):
     return outputs[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 def test_the_library_alone_shows_the_deviation(script):
     assert claims(script)

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from support import SUITE, run_pytest, write
 
 TORCH = "--fsdp-impl=torch"
@@ -85,6 +87,7 @@ def test_isolate_gives_each_case_fresh_processes(tmp_path):
     assert first.split()[0] != second.split()[0]
 
 
+@pytest.mark.slow
 def test_order_isolation_and_xdist_change_no_outcome(tmp_path):
     shuffle = """
     import random

@@ -165,7 +165,7 @@ def test_accidents_on_another_node_cost_one_case_each(agents, tmp_path):
     assert all(run.code)
 
 
-@pytest.mark.parametrize("how", ["agent-killed", "silent"])
+@pytest.mark.parametrize("how", ["agent-killed", pytest.param("silent", marks=pytest.mark.slow)])
 def test_a_lost_node_ends_the_run_and_blames_no_library(agents, tmp_path, how):
     write(tmp_path, test_stays=STAYS)
     agents.start(IMPL, f"--fsdp-node-timeout={10 if how == 'silent' else 300}")
@@ -185,6 +185,7 @@ def test_a_lost_node_ends_the_run_and_blames_no_library(agents, tmp_path, how):
     wait_for(lambda: all(status_of(pid)[0] == "Z" for pid in (*ranks, supplier)))
 
 
+@pytest.mark.slow
 def test_no_rank_outlives_the_first_nodes_agent(agents, tmp_path):
     write(tmp_path, test_stays=STAYS)
     agents.start(IMPL)

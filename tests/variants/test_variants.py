@@ -15,6 +15,7 @@ ALL = os.environ.get("FSDP_VARIANTS") == "all"
 SINGLE = ("Reordered", "SmallBuckets", "LateBuckets", "Aligned", "Interleaved")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["Combined", *SINGLE * ALL])
 def test_variant_is_conformant(tmp_path, variant):
     impl = f"--fsdp-impl={Path(__file__).with_name('variants.py')}:{variant}"

@@ -234,7 +234,7 @@ def test_hybrid(fsdp_world: World) -> None:
 )
 @world_size(4)
 def test_no_replica_sync(fsdp_world: World) -> None:
-    """While the reduction across replicas is put off, nothing may cross between them."""
+    """While the reduction across replicas is put off, bytes must not cross between them."""
     first = fsdp_world.rank - fsdp_world.rank % 2
     run = Run(fsdp_world, replicas=2)
 

@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+import pytest
+
 from fsdp_conformance.harness.report.deviations import load_deviations
 from fsdp_conformance.harness.report.model import Report
 
@@ -19,8 +21,8 @@ def holds(loaded, stored):
     return loaded == stored
 
 
-def test_a_report_of_schema_1_loads_whole():
-    path = STORED / "report-1.json"
+@pytest.mark.parametrize("path", sorted(STORED.glob("report-*.json")), ids=lambda path: path.stem)
+def test_a_stored_report_loads_whole(path):
     assert holds(asdict(Report.read(path)), json.loads(path.read_text()))
 
 

@@ -354,6 +354,8 @@ def test_keeps_state(
     if moment != "after-backward":
         trial.backward(forward if moment == "before-backward" else trial.forward())
     trial.finish_step()
+    if "precision" in options:
+        trial.realign()
     trial.train(1)
 
 

@@ -21,7 +21,7 @@ import pytest
 
 from fsdp_conformance.harness.clauses import Level
 from fsdp_conformance.harness.messages import Run, Terminal
-from fsdp_conformance.harness.nodes.remote import Node, NodeLost
+from fsdp_conformance.harness.nodes.remote import Node
 from fsdp_conformance.harness.plugin import records
 from fsdp_conformance.harness.plugin.case import Case, CaseFailed
 from fsdp_conformance.harness.plugin.collection import Collection
@@ -160,10 +160,8 @@ class Runner:
                 if self._apart and case.size > 1:
                     return Result(Outcome(Status.NOT_RUN, self._apart))
                 shared = str(self._new_folder(re.sub(r"\W", "_", case.name)[:30]))
-        except NodeLost as error:
-            return Result(Outcome(Status.ERROR, str(error)), fatal=True)
         except TemplateError as error:
-            return Result(Outcome(Status.ERROR, f"ranks cannot start: {error}"), fatal=True)
+            return Result.stopped_by(error)
         result = pool.run(Run(item_key(case.test), case.case_id, shared, example), case.size)
         if example and shared:
             shutil.rmtree(shared, ignore_errors=True)  # A search would leave thousands.

@@ -36,6 +36,11 @@ class Result:
     fatal: bool = False
     """Ranks cannot start at all, or a node is lost, so there is no point in going on."""
 
+    @classmethod
+    def stopped_by(cls, error: TemplateError) -> Result:
+        problem = str(error) if isinstance(error, NodeLost) else f"ranks cannot start: {error}"
+        return cls(Outcome(Status.ERROR, problem), fatal=True)
+
 
 class Pool:
     """At most one world at a time, so that a pool never waits for devices while it holds some."""
@@ -68,8 +73,7 @@ class Pool:
             return self._shortage(shares) or self._prepare(size, shares) or self._run(order)
         except TemplateError as error:
             self.close()
-            problem = str(error) if isinstance(error, NodeLost) else f"ranks cannot start: {error}"
-            return Result(Outcome(Status.ERROR, problem), fatal=True)
+            return Result.stopped_by(error)
 
     def _shortage(self, shares: list[list[int]]) -> Result | None:
         targets = [self._target, *(node.target for node in self._nodes)]

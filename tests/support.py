@@ -38,7 +38,8 @@ def write(directory, **files):
 
 def environment(extra=None):
     ours = ("PYTEST_", "GITHUB_", "TOX_ENV_DIR")  # The last would give all runs one pytest cache.
-    clean = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
+    signs_of_ci = ("CI", "BUILD_NUMBER")  # pytest words its output by them.
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(ours) and k not in signs_of_ci}
     return clean | {"COLUMNS": "200"} | (extra or {})
 
 

@@ -76,13 +76,16 @@ def test_without_a_compiler_the_doctor_says_what_to_install(tmp_path):
     assert re.search(r"note compiler.*Install g\+\+.*note ranks: 2 on cpu", done.stdout, re.DOTALL)
 
 
-def test_the_summary_points_at_the_first_basic_failure(tmp_path):
+@pytest.mark.parametrize("options", [(), ("-n2",)], ids=["alone", "xdist"])
+def test_the_summary_points_at_the_first_basic_failure(tmp_path, options):
     write(tmp_path, tiny=TINY)
     clauses = "--fsdp-clause=accumulate.sums,train.gradient_mean,train.steps"
-    run = run_pytest(tmp_path, *SUITE, "--fsdp-impl=tiny.py:Forgets", clauses)
+    impl = "--fsdp-impl=tiny.py:Forgets"
+    run = run_pytest(tmp_path, *SUITE, impl, clauses, *options, env={"CI": "true"})
     assert list(run.statuses.values()) == ["failed"] * 14
     assert re.search(r"start here: train.gradient_mean\[single-w2\].*\n.*exactly 2×", run.output)
     assert run.output.count("To run this case alone") == 1
+    assert re.search(r"^FAILED \S*single-w2\] - .*exactly 2×", run.output, re.MULTILINE)
     assert "13 more cases fail" in run.output
     assert "14 failed" in run.output
 

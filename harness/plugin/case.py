@@ -69,9 +69,15 @@ class Case(pytest.Item):
         self.run(self)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
-        if isinstance(excinfo.value, CaseFailed):
-            return str(excinfo.value)
-        return super().repr_failure(excinfo, style)
+        if not isinstance(excinfo.value, CaseFailed):
+            return super().repr_failure(excinfo, style)
+        shown = excinfo.getrepr(style="value", chain=False)
+        # pytest's short summary repeats this line, and on CI it would repeat a longer text whole.
+        if headline := shown.reprcrash:
+            path, line, _ = self.reportinfo()
+            headline.path, headline.lineno = str(path), (line or 0) + 1
+            headline.message = str(excinfo.value).partition("\n")[0]
+        return shown
 
     def reportinfo(self) -> tuple[os.PathLike[str] | str, int | None, str]:
         path, line, title = self.test.reportinfo()

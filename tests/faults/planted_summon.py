@@ -71,6 +71,7 @@ def offload_to_cpu_is_dropped_with_mixed_precision(patch):
     )
 
 
+@modelled_on("https://github.com/pytorch/pytorch/pull/73314")
 @caught_by("summon.busy_device", "rank0-plain", "in the summon.*elements differ")
 def summon_overtakes_the_step(patch):
     """The gather reads the shards as they were before the optimizer's step."""

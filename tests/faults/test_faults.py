@@ -1,6 +1,5 @@
 """Every clause fails, and for the right reason, when a library is quietly broken."""
 
-import fnmatch
 import functools
 import re
 import subprocess
@@ -13,7 +12,10 @@ from sessions import CLASSES, HERE, aimed_case, run_aimed, run_unchecked, run_wi
 from fsdp_conformance.harness.adapter.loading import load_adapter
 from fsdp_conformance.harness.clauses import catalogue
 from fsdp_conformance.harness.report.deviations import load_deviations
-from support import environment
+from support import SUITE, environment, run_pytest, write
+
+MENDED = {"hybrid.changing_parameters"}
+"""Clauses whose planted fault first mends the library's own."""
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +48,21 @@ def test_half_of_the_faults_are_modelled_on_real_ones():
 
 
 def test_every_clause_has_a_fault():
-    """A real fault will do: known deviations are strict, so their clauses are seen to fail."""
-    entries = [each for impl in CLASSES for each in load_deviations(load_adapter(impl).deviations)]
-    globs = [glob.partition("[")[0] for entry in entries for glob in (*entry.clause, *entry.case)]
-    clauses = {clause.id for clause in catalogue()}
-    planted = {aim.clause for aim in aims()}
-    real = {clause for glob in globs for clause in fnmatch.filter(clauses, glob)}
-    assert planted | real == clauses
+    assert {aim.clause for aim in aims()} == {clause.id for clause in catalogue()}
+
+
+@pytest.mark.parametrize("impl", CLASSES)
+def test_no_fault_takes_credit_for_a_known_deviation(once, impl):
+    adapter = load_adapter(impl)
+    entries = load_deviations(adapter.deviations)
+    entries = [each for each in entries if each.holds_for([impl], adapter.version, "sim")]
+    borrowed = set()
+    for aim in (each for each in aims() if each.impl == impl):
+        case = aimed_case(once(run_aimed, impl), aim)
+        name = case["id"].replace(f"@{aim.fault}@-", "")
+        if any(each.covers(name, aim.clause, case["world_size"]) for each in entries):
+            borrowed.add(aim.clause)
+    assert borrowed <= MENDED
 
 
 def test_a_fault_fails_only_the_cases_that_it_touches(tmp_path):
@@ -75,3 +85,23 @@ def test_the_matrix_shows_a_fault_that_no_clause_catches():
     assert done.returncode == 1
     assert re.search(r"torch: the_sum_is_rounded.*\n +NOT CAUGHT", done.stdout), done.stderr
     assert re.search(r"\nall +1 +0 ", done.stdout)
+
+
+def test_fsdp2_passes_the_mended_clauses_when_it_reduces_unused_parameters(tmp_path):
+    write(
+        tmp_path,
+        mended="""
+            from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Adapter
+
+            class Mended(Fsdp2Adapter):
+                deviations = None
+
+                def shard(self, recipe):
+                    sharded = super().shard(recipe)
+                    sharded.module.set_reduce_scatter_unused_params(True)
+                    return sharded
+        """,
+    )
+    clauses = f"--fsdp-clause={','.join(MENDED)}"
+    run = run_pytest(tmp_path, *SUITE, "--fsdp-impl=mended.py:Mended", clauses)
+    assert set(run.statuses.values()) == {"passed"}, run.output

@@ -24,6 +24,7 @@ CONTENDERS = {
     "MultiProcContinuousTest": (["continuous.py"], 200),
     "MultiProcessTestCase": (["per_case.py"], 3),
     "ours, each case crashing": ([*PYTEST, "ours.py::test_crash"], 10),
+    "ours, each case stuck": ([*PYTEST, "ours.py::test_deadlock"], 5),
 }
 
 
@@ -48,7 +49,8 @@ def measure(arguments: list[str], cases: int) -> Timing:
         done = subprocess.run(command, cwd=HERE, env=environment, capture_output=True, text=True)
         whole = time.monotonic() - started
         starts = [float(line) for line in stamps]
-    if len(starts) != cases or bool(done.returncode) != ("crash" in arguments[-1]):
+    must_fail = arguments[-1].endswith(("crash", "deadlock"))
+    if len(starts) != cases or bool(done.returncode) != must_fail:
         sys.exit(f"{arguments} went wrong after {len(starts)} cases:\n{done.stdout}{done.stderr}")
     gaps = [later - earlier for earlier, later in pairwise(starts)]
     return Timing(whole, statistics.mean(gaps), max(gaps))
@@ -67,12 +69,13 @@ def main() -> int:
         columns = zip(*(vars(timing).values() for timing in timings), strict=True)
         medians.append(median := Timing(*map(statistics.median, columns)))
         print(f"{name:26}{CONTENDERS[name][1]:6}{median.whole:10.1f}{median.per_case * 1e3:12.1f}")
-    ours, bare, continuous, per_case, crashing = medians
+    ours, bare, continuous, per_case, crashing, stuck = medians
     targets = [
         ("whole time over MultiProcContinuousTest's", ours.whole / continuous.whole, "<=", 0.6),
         ("times cheaper than MultiProcessTestCase", per_case.per_case / ours.per_case, ">=", 200),
         ("ms a case over the bare loop", (ours.per_case - bare.per_case) * 1e3, "<=", 3),
         ("s from a crash to the next case, at worst", crashing.longest, "<=", 0.5),
+        ("s from a deadlock to the next case, at worst", stuck.longest, "<=", 5),
     ]
     missed = False
     for title, value, sense, limit in targets:

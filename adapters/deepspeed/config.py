@@ -76,9 +76,8 @@ def _zero(model: nn.Module, options: Options) -> dict[str, Any]:
 
 def _dtypes(model: nn.Module, options: Options) -> dict[str, Any]:
     precision = options.precision or Precision()
-    built_in, *others = {weight.dtype for weight in model.parameters()}
-    if others:
-        raise Refused("the config casts all parameters to one dtype")
+    found = {weight.dtype for weight in model.parameters()}
+    built_in = found.pop() if len(found) == 1 else torch.float32  # That leaves each as it is.
     if options.loss_scale and precision.param != torch.float16:
         raise Refused("the loss is scaled only under fp16")
     data_types: dict[str, str] = {}

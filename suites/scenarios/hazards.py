@@ -27,5 +27,5 @@ def clear_set_up(scenario: say.Scenario, conditions: Conditions) -> say.Scenario
 def meets(
     scenario: say.Scenario, course: Course, action: say.Action, conditions: Conditions
 ) -> bool:
-    moment = Moment(scenario, course, action)
+    moment = Moment(scenario, course, action, conditions.world_size)
     return any(met(moment) and conditions.deviates(name) for name, met in STEPS.items())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ class Moment:
     scenario: say.Scenario
     course: Course
     action: say.Action
+    world_size: int
 
     def takes(self, *kinds: type, **values: object) -> bool:
         given = vars(self.action)
@@ -77,6 +79,13 @@ def _replicated(m: Moment) -> bool:
     return (m.scenario.replicas or 1) > 1
 
 
+def _has_empty_shard(m: Moment) -> bool:
+    """Whether some parameter's rows, dealt out in equal runs, end before the last rank."""
+    ranks = m.world_size // (m.scenario.replicas or 1)
+    rows = 1 if m.model_has(layer="scalar") else m.scenario.width
+    return math.ceil(rows / ranks) * (ranks - 1) >= rows
+
+
 def _freezes(m: Moment) -> bool:
     return m.model_has(frozen=True) or m.course.has(say.Freeze)
 
@@ -134,7 +143,7 @@ STEPS: dict[str, Callable[[Moment], object]] = {
     "state.load_after_evaluation": lambda m: m.takes(say.Load) and m.course.trailing,
     "state.saving_before_first_step": lambda m: m.saves_optimizer and not m.course.has(say.Step),
     "state.resume_empty_shards": lambda m: (
-        m.takes(say.Save, kind="sharded") and (m.scenario.width < 3 or m.model_has(layer="scalar"))
+        m.takes(say.Save, kind="sharded") and _has_empty_shard(m)
     ),
     "state.saving_before_backward": lambda m: (
         m.takes(say.Save, kind="sharded") and m.course.waiting and not m.course.summed

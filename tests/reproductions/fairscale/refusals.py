@@ -2,7 +2,7 @@
 
 Shows on 2 ranks: bf16 parameters failed: Expecting FP16 param type
 Shows on 2 ranks: the state of two groups failed: Param groups are not supported
-Shows on 2 ranks: the state of unflattened units failed: optim state dict requires flatten_parameters
+Shows on 2 ranks: the state of unflattened units failed: optim state dict requires flatten
 Shows on 2 ranks: arguments for the reduction's dtype: ['fp32_reduce_scatter']
 """
 

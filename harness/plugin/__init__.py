@@ -13,7 +13,7 @@ import pytest
 from fsdp_conformance.harness.combinations import parametrize
 from fsdp_conformance.harness.nodes.launch import MARK
 from fsdp_conformance.harness.plugin import suite_files
-from fsdp_conformance.harness.plugin.collection import Collection
+from fsdp_conformance.harness.plugin.collection import Collection, no_implementation
 from fsdp_conformance.harness.plugin.options import add_options, read_settings
 from fsdp_conformance.harness.processes import die_with_parent
 
@@ -31,7 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     """Under torchrun, one process on each node takes part, and only the first node's writes."""
     is_rank = config.pluginmanager.has_plugin("fsdp-worker")
-    if MARK in os.environ and not is_rank and (launch := read_settings(config).launch):
+    if os.environ.get(MARK) and not is_rank and (launch := read_settings(config).launch):
         if launch.nodes > 1 and config.getoption("numprocesses", None):
             raise pytest.UsageError("-n cannot be used across nodes; run without it")
         if launch.spare:
@@ -50,6 +50,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.pluginmanager.has_plugin("fsdp-worker") or config.getoption("help"):
         return
     settings = read_settings(config)
+    if settings.demanded and not settings.impl:
+        raise pytest.UsageError(no_implementation("reports and verdicts"))
     collection = Collection(settings)
     config.pluginmanager.register(collection, "fsdp-collection")
     if settings.impl and settings.launch and settings.launch.node:

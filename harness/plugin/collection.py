@@ -74,7 +74,7 @@ class Collection:
             config.hook.pytest_deselected(items=[item for item in items if not self._wanted(item)])
             items[:] = filter(self._wanted, items)
         if not self._settings.impl and any(isinstance(item, Case) for item in items):
-            self._problems.append(_no_implementation())
+            self._problems.append(no_implementation("tests that take fsdp_world"))
         if self._problems:
             items.clear()
             if not hasattr(config, "workeroutput"):
@@ -110,6 +110,7 @@ class Collection:
             catalogue=[each.id for each in catalogue()]
             if clauses and not session.testsfailed
             else [],
+            broken=bool(session.testsfailed),
         )
         if hasattr(session.config, "workeroutput"):
             session.config.workeroutput[SELECTION] = vars(self.selection)
@@ -132,11 +133,11 @@ def _selects(pattern: str, case: Case) -> bool:
     return bool(case.clause and (pattern == case.case_id or fnmatchcase(case.clause.id, pattern)))
 
 
-def _no_implementation() -> str:
+def no_implementation(who: str) -> str:
     from importlib.metadata import entry_points
 
     known = ", ".join(sorted(entry_points(group="fsdp_conformance.adapters").names))
     return (
-        "tests that take fsdp_world need a library: pass --fsdp-impl or set fsdp_impl in the ini "
-        f"file. Known ones: {known}; or give module:Class or file.py:Class."
+        f"{who} need a library: pass --fsdp-impl or set fsdp_impl in the ini file. "
+        f"Known ones: {known}; or give module:Class or file.py:Class."
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import tempfile
@@ -56,7 +57,7 @@ def _key(name: str) -> str:
 class Settings:
     impl: str | None
     demanded: bool
-    """The command line names an implementation or a report, so a run without cases is a mistake."""
+    """The command line names a library or asks for a result, so a run without cases is wrong."""
     device: str
     backend: str | None
     world_sizes: tuple[int, ...]
@@ -146,7 +147,7 @@ def read_settings(config: pytest.Config) -> Settings:
     sim_devices = os.environ.get("FSDP_CONFORMANCE_SIM_DEVICES")
     return Settings(
         impl=impl,
-        demanded=any(map(read.given, ("impl", "report", "html"))),
+        demanded=any(map(read.given, ("impl", "report", "html", "require-conformant"))),
         device=(read.text("device") or "auto").lower(),
         backend=(read.text("backend") or "").lower() or None,
         world_sizes=tuple(dict.fromkeys(sizes)),
@@ -177,7 +178,11 @@ def require_writable(option: str, path: Path) -> None:
     try:
         if path.is_dir():
             raise IsADirectoryError(0, "it is a directory")
+        if path.exists() and not path.is_file():
+            return  # A pipe or a device is written in place.
         path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            path.stat()  # A link may lead in a circle.
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
         raise pytest.UsageError(f"{option}: cannot write {path}: {error.strerror}") from error

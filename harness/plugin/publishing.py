@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -13,9 +14,11 @@ from fsdp_conformance.harness.report.html import page
 from fsdp_conformance.harness.report.model import Report
 
 
-def check_paths(settings: Settings) -> None:
+def check_paths(settings: Settings, junit: str | None) -> None:
     taken = {settings.expect.resolve(): "--fsdp-expect"} if settings.expect else {}
-    for option, path in (("--fsdp-report", settings.report), ("--fsdp-html", settings.html)):
+    xml = Path(os.path.expandvars(junit)).expanduser() if junit else None
+    outputs = {"--fsdp-report": settings.report, "--fsdp-html": settings.html, "--junitxml": xml}
+    for option, path in outputs.items():
         if path:
             require_writable(option, path)
             if (other := taken.setdefault(path.resolve(), option)) != option:

@@ -49,7 +49,7 @@ class Recorder:
         self._problems: list[str] = []
 
     def pytest_sessionstart(self) -> None:
-        publishing.check_paths(self._settings)
+        publishing.check_paths(self._settings, self._config.getoption("xmlpath", None))
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, _interrupt)
@@ -60,11 +60,22 @@ class Recorder:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if fields := getattr(report, "fsdp_case", None):
-            self._records[fields["id"]] = CaseRecord.from_plain(fields)
+            self._record(CaseRecord.from_plain(fields))
             self._fatal += filter(None, [getattr(report, "fsdp_fatal", "")])
             self._snapshots += getattr(report, "fsdp_snapshots", [])
             if reason := getattr(report, "fsdp_spoiled", ""):
                 self._spoilers.setdefault(reason, []).append(fields["id"])
+
+    def _record(self, case: CaseRecord) -> None:
+        """A plugin may run a case again. For a clause that must not hide what went wrong."""
+        earlier = self._records.get(case.id, case)
+        if case.clause and earlier.status in FAULTS and case.status not in FAULTS:
+            self._problems.append(
+                f"{case.id} is `{case.status}` on another try, and its first result stands: "
+                f"{earlier.status}"
+            )
+        else:
+            self._records[case.id] = case
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> Any:
@@ -83,16 +94,18 @@ class Recorder:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if exitstatus == pytest.ExitCode.USAGE_ERROR or self._only_lists():
             return
-        self._notes, self._problems = snapshots.accept(self._snapshots)
+        self._notes, rejected = snapshots.accept(self._snapshots)
+        self._problems += rejected
         self._notes += [
             f"ranks were replaced after {len(cases)} cases, such as {cases[0]}: {reason}"
             for reason, cases in self._spoilers.items()
         ]
         expected = self._settings.demanded or self._collection.selection.chosen
         self._report = report = self._build(exitstatus == pytest.ExitCode.INTERRUPTED)
-        notes, problems = publishing.publish(report, self._settings)
-        self._notes += notes
-        self._problems += problems
+        if expected:  # Or a run of other tests would replace the report that the ini file names.
+            notes, problems = publishing.publish(report, self._settings)
+            self._notes += notes
+            self._problems += problems
         if self._settings.require_conformant:
             session.exitstatus = exitstatus = self._follow_verdict(report, exitstatus, session)
         if exitstatus == pytest.ExitCode.OK and self._problems:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from fsdp_conformance.harness.report.drafting import draft
 from fsdp_conformance.harness.report.files import replace_file
 from fsdp_conformance.harness.report.html import page
 from fsdp_conformance.harness.report.model import Report, ReportError
-from fsdp_conformance.harness.report.summary import printable, verdict_line
+from fsdp_conformance.harness.report.summary import printable, refusals, verdict_line, wrapped
 from fsdp_conformance.harness.status import Verdict
 
 _REPORT = "a file written by --fsdp-report"
@@ -64,9 +65,17 @@ def _lines(lines: Sequence[str]) -> None:
 
 
 def _prepare(output: Path, inputs: Sequence[Path]) -> None:
-    if any(output.resolve() == each.resolve() for each in inputs):
+    if os.path.realpath(output) in map(os.path.realpath, inputs):
         raise ReportError(f"{output} is also an input, and would be lost")
     require_writable("--output", output)
+
+
+def _shown(path: Path) -> Report:
+    """A report whose verdict is about to be repeated."""
+    report = Report.read(path)
+    for objection in verifying.false_verdict(report, report.incomplete):
+        raise ReportError(f"{path} is rejected: {objection}")
+    return report
 
 
 def _verify(options: argparse.Namespace) -> int:
@@ -75,7 +84,8 @@ def _verify(options: argparse.Namespace) -> int:
         _lines([f"{options.report} is rejected:", *(f"  {each}" for each in objections)])
         return 1
     gaps = [f"incomplete: {each}" for each in verifying.all_gaps(report)]
-    _lines([f"verified: all {len(report.cases)} cases are there", *gaps, verdict_line(report)])
+    verified = f"verified: all {len(report.cases)} cases are there"
+    _lines([verified, *wrapped(refusals(report)), *gaps, verdict_line(report)])
     if options.require_complete and gaps:
         return 1
     return int(options.require_conformant and report.verdict != Verdict.CONFORMANT)
@@ -105,12 +115,12 @@ def _merge(options: argparse.Namespace) -> int:
 
 def _html(options: argparse.Namespace) -> int:
     _prepare(options.output, [options.report])
-    replace_file(options.output, page.render(Report.read(options.report)))
+    replace_file(options.output, page.render(_shown(options.report)))
     return 0
 
 
 def _results(options: argparse.Namespace) -> int:
-    return show(markdown.results([*map(Report.read, options.reports)]))
+    return show(markdown.results([*map(_shown, options.reports)]))
 
 
 def _draft_expect(options: argparse.Namespace) -> int:
@@ -119,5 +129,6 @@ def _draft_expect(options: argparse.Namespace) -> int:
         return show(text)
     if options.output.exists():
         raise FileExistsError(f"{options.output} exists, and its reasons would be lost")
+    require_writable("--output", options.output)
     replace_file(options.output, text)
     return 0

@@ -9,9 +9,10 @@ from fsdp_conformance.harness.clauses import area_order
 from fsdp_conformance.harness.report.markdown import score
 from fsdp_conformance.harness.report.model import Report
 from fsdp_conformance.harness.report.summary import printable
-from fsdp_conformance.harness.status import RED, Status
+from fsdp_conformance.harness.status import FAULTS, Status
 
 _ABSENT = "absent"
+_GRAVITY: dict[str, int] = {Status.KNOWN_DEVIATION: 1, Status.ERROR: 2, **dict.fromkeys(FAULTS, 3)}
 
 
 def _statuses(report: Report) -> dict[str, str]:
@@ -19,14 +20,13 @@ def _statuses(report: Report) -> dict[str, str]:
 
 
 def regressions(baseline: Report, later: Report) -> list[str]:
-    """The cases that passed and no longer do, even by not running, and those that newly fail."""
+    """The cases that passed and no longer do, even by not running, and those that go more wrong."""
     before, after = _statuses(baseline), _statuses(later)
     good = (Status.PASSED, Status.UNEXPECTED_PASS)
     found = []
     for name in before | after:
         old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
-        was_wrong = old in RED or old == Status.KNOWN_DEVIATION
-        if new not in good and (old in good or (new in RED and not was_wrong)):
+        if (old in good and new not in good) or _GRAVITY.get(new, 0) > _GRAVITY.get(old, 0):
             found.append(printable(f"{name}: {old} → {new}"))
     return found
 

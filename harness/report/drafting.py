@@ -25,7 +25,8 @@ def draft(report: Report) -> str:
     lines = ["# Drafted from a report. Give each entry its real reason.", f"format = {FORMAT}"]
     for (clause, status, pattern), cases in groups.items():
         entry: dict[str, object] = {"case": [case.id for case in cases]}
-        if clause and len(cases) == sum(case.clause == clause for case in report.cases):
+        seen = sum(case.clause == clause for case in report.cases)
+        if clause and not report.incomplete and len(cases) == seen:
             entry = {"clause": clause, "world_sizes": sorted({case.world_size for case in cases})}
         entry["reason"] = f"Not yet explained: {_first_line(cases[0])[:200]}"
         entry |= _versions(report.implementation.version)

@@ -25,7 +25,7 @@ A verdict holds for its device only.
 
 def text(value: str) -> str:
     """One line that shows as it is, whatever a library has put into it."""
-    line = " ".join(value.split())
+    line = summary.printable(" ".join(value.split()))
     return re.sub(r"[\\`*\[\]<>|&~$@#]|\b_|_\b|://", lambda found: _entities(found[0]), line)
 
 

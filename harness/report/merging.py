@@ -9,16 +9,11 @@ from typing import TypeVar
 from fsdp_conformance.harness.clauses import SPEC_VERSION
 from fsdp_conformance.harness.report.model import CaseRecord, Report, ReportError
 from fsdp_conformance.harness.report.required import Required
-from fsdp_conformance.harness.report.verdict import gaps, judge
-from fsdp_conformance.harness.status import Status
+from fsdp_conformance.harness.report.verdict import FILTERED, gaps, is_cause, judge
+from fsdp_conformance.harness.report.verifying import false_cases
+from fsdp_conformance.harness.status import weight
 
 T = TypeVar("T")
-
-_WEIGHT = (
-    *(Status.NOT_RUN, Status.SKIPPED, Status.UNSUPPORTED, Status.ERROR, Status.PASSED),
-    *(Status.UNEXPECTED_PASS, Status.KNOWN_DEVIATION, Status.FAILED, Status.HUNG, Status.CRASHED),
-)
-"""Of two records of a case the later here stands: a result over none, and a fault over a pass."""
 
 
 def _identity(report: Report) -> dict[str, object]:
@@ -27,6 +22,7 @@ def _identity(report: Report) -> dict[str, object]:
         "the suite's version": report.suite_version,
         "the specification": report.spec_version,
         "the library": f"{library.name} {library.version}",
+        "the adapter": library.adapter.rpartition(":")[2],  # Its path may differ by runner.
         "the capabilities": library.capabilities,
         "the shims": (library.shims, library.cuda_on_sim),
         "the device": f"{environment.device} over {environment.backend}",
@@ -52,6 +48,9 @@ def merge(named: Mapping[str, Report]) -> Report:
             f"the reports follow specification {first.spec_version}, and this release has "
             f"{SPEC_VERSION}; merge them with release {first.suite_version}"
         )
+    for name, report in named.items():
+        for objection in false_cases(report):
+            raise ReportError(f"{name} is rejected: {objection}")
     settings = [report.environment for report in reports]
     environment = replace(
         first.environment,
@@ -63,10 +62,14 @@ def merge(named: Mapping[str, Report]) -> Report:
     records: dict[str, CaseRecord] = {}
     for case in (case for report in reports for case in report.cases):
         twins = (records.get(case.id, case), case)
-        records[case.id] = max(twins, key=lambda each: _WEIGHT.index(Status(each.status)))
+        records[case.id] = max(twins, key=lambda each: weight(each.status))
     required = Required.of(environment)
     cases = [records[name] for name in _distinct([*required.clauses, *records]) if name in records]
     missing = gaps(cases, required.having(list(records)), environment.world_sizes, False)
+    if absent := [name for name in required.clauses if name not in records]:
+        causes = (each for report in reports for each in report.incomplete if is_cause(each))
+        lacking = f"no part has {len(absent)} of the cases, such as {absent[0]}"
+        missing = _distinct([*causes, lacking, *(each for each in missing if each != FILTERED)])
     return replace(
         first,
         verdict=judge(cases, missing).value,

@@ -30,6 +30,8 @@ class Selection:
     """The clause and world size of each case, filtered out or not."""
     catalogue: list[str] = field(default_factory=list)
     """The ids of all clauses of the specification. Empty if no clause was collected."""
+    broken: bool = False
+    """Some file could not be collected, so `catalogue` is empty too."""
 
     def uncollected(self) -> list[str]:
         seen = {clause for clause, _ in self.collected.values()}

@@ -51,12 +51,16 @@ def remarks(report: Report) -> list[str]:
         *_listed(
             "cuda_on_sim", ["calls that name CUDA went to the simulator"] * library.cuda_on_sim
         ),
-        *_listed("refused", (f"{case.clause}: {case.message}" for case in cases if case.refused)),
+        *refusals(report),
         *_listed("not run", (case.message for case in cases if case.status == Status.NOT_RUN)),
         *_listed("known deviations that match no case", report.unmatched_deviations),
         *_listed("clauses not met", (str(case.clause) for case in violations(cases)), ", "),
         *_listed("incomplete", report.incomplete),
     ]
+
+
+def refusals(report: Report) -> list[str]:
+    return _listed("refused", (f"{c.clause}: {c.message}" for c in report.cases if c.refused))
 
 
 def _listed(title: str, items: Iterable[str], separator: str = "; ") -> list[str]:
@@ -68,7 +72,7 @@ def wrapped(paragraphs: Iterable[str]) -> list[str]:
     wrapper = textwrap.TextWrapper(
         100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
     )
-    return [line for each in paragraphs for line in wrapper.wrap(each)]
+    return [printable(line) for each in paragraphs for line in wrapper.wrap(each)]
 
 
 def printable(text: str) -> str:
@@ -85,4 +89,4 @@ def device_words(environment: Environment) -> str:
 
 def verdict_line(report: Report) -> str:
     library, where = report.implementation, device_words(report.environment)
-    return f"verdict: {report.verdict} on {where}: {library.name} {library.version}"
+    return printable(f"verdict: {report.verdict} on {where}: {library.name} {library.version}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from fsdp_conformance.harness.clauses import SPEC_VERSION, Clause, Level
 from fsdp_conformance.harness.report.model import CaseRecord, Report
@@ -24,12 +24,25 @@ def objections(report: Report) -> Iterator[str]:
         )
         return
     required = Required.of(report.environment)
+    present = {case.id for case in report.cases}
+    yield from _named("missing", (name for name in required.clauses if name not in present))
+    yield from false_cases(report)
+    yield from false_verdict(report, all_gaps(report))
+
+
+def false_verdict(report: Report, missing: Sequence[str]) -> Iterator[str]:
+    if (verdict := judge(report.cases, missing)) != report.verdict:
+        yield f"it says `{report.verdict}`, and its cases give `{verdict}`"
+
+
+def false_cases(report: Report) -> Iterator[str]:
+    """The objections that hold for a part of a run too."""
+    required = Required.of(report.environment)
     counts = Counter(case.id for case in report.cases)
     known = [
         (case, required.clauses[case.id]) for case in report.cases if case.id in required.clauses
     ]
     declared = set(report.implementation.capabilities)
-    yield from _named("missing", (name for name in required.clauses if name not in counts))
     yield from _named("listed twice", (name for name, count in counts.items() if count > 1))
     yield from _named(
         "under another clause or level than the specification's",
@@ -43,8 +56,6 @@ def objections(report: Report) -> Iterator[str]:
         "`unsupported` without cause",
         (case.id for case, clause in known if _dodges(case, clause, declared)),
     )
-    if (verdict := judge(report.cases, all_gaps(report))) != report.verdict:
-        yield f"it says `{report.verdict}`, and its cases give `{verdict}`"
 
 
 def all_gaps(report: Report) -> list[str]:

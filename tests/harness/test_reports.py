@@ -3,6 +3,9 @@
 import copy
 import json
 import os
+import re
+import subprocess
+import sys
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
@@ -13,7 +16,7 @@ from fsdp_conformance.harness.cli import main
 from fsdp_conformance.harness.report import schema
 from fsdp_conformance.harness.report.model import LARGEST
 from samples import HOSTILE, run_hostile
-from support import ROOT, SUITE, run_pytest
+from support import ROOT, SUITE, environment, run_pytest, write
 
 SCHEMA = ROOT / "docs/report.schema.json"
 IMPL = "--fsdp-impl=tinyfsdp"
@@ -122,6 +125,71 @@ def test_merge_keeps_a_failure_over_a_pass_and_a_pass_over_no_result(call, whole
         assert (report["verdict"], report["incomplete"]) == ("not-conformant", [])
 
 
+def test_merge_says_why_cases_are_missing(call, halves):
+    half = json.loads(halves[0].read_text())
+    half["incomplete"] += ["node 1 was lost", "1 required case skipped"]
+    code, said = call("merge", half, "-o", "out.json")
+    lost, lacking = json.loads(Path("out.json").read_text())["incomplete"]
+    assert (code, lost) == (0, "node 1 was lost")
+    assert re.match(r"no part has \d+ of the cases, such as \w+\.", lacking), said
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda r: first(r, level="core").update(status="unsupported"), "without cause"),
+        (lambda r: r["implementation"].update(adapter="mine.py:Other"), "differ in the adapter"),
+    ],
+)
+def test_merge_does_not_launder_a_part(call, whole, change, said):
+    other = copy.deepcopy(whole)
+    change(other)
+    code, output = call("merge", whole, other, "-o", "out.json")
+    assert (code, Path("out.json").exists()) == (4, False)
+    assert said in output
+
+
+@pytest.mark.parametrize("command", [["results"], ["html", "-o", "x.html"]])
+def test_a_verdict_that_the_cases_contradict_is_not_repeated(call, whole, command):
+    first(whole, level="core")["status"] = "failed"
+    code, said = call(*command, whole)
+    assert code == 4
+    assert "its cases give `not-conformant`" in said
+
+
+def test_verify_lists_the_refusals(call, whole):
+    case = first(whole, level="optional", status="passed")
+    case.update(status="unsupported", refused=True, message="not today")
+    assert f"refused: {case['clause']}: not today" in call("verify", whole)[1]
+
+
+@pytest.mark.parametrize(
+    ("better", "worse"),
+    [("known-deviation", "crashed"), ("unsupported", "known-deviation"), ("error", "hung")],
+)
+def test_compare_finds_a_case_that_goes_more_wrong(call, whole, better, worse):
+    later = copy.deepcopy(whole)
+    whole["cases"][0]["status"], later["cases"][0]["status"] = better, worse
+    code, said = call("compare", whole, later, "--fail-on-regression")
+    assert code == 1
+    assert f"{better} → {worse}" in said
+    assert call("compare", later, whole, "--fail-on-regression")[0] == 0
+
+
+def test_an_output_keeps_its_mode_and_may_be_a_device_but_no_circular_link(call, whole):
+    Path("x.html").touch(0o600)
+    Path("loop").symlink_to("loop")
+    codes = [call("html", whole, "-o", path)[0] for path in ("x.html", os.devnull, "loop")]
+    assert codes == [0, 0, 4]
+    assert Path("x.html").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_draft_from_a_part_of_a_run_names_only_the_cases_that_were_seen(call, halves):
+    half = json.loads(halves[0].read_text())
+    half["cases"] = [half["cases"][0] | {"status": "failed", "message": "wrong"}]
+    assert f'case = ["{half["cases"][0]["id"]}"]' in call("draft-expect", half)[1]
+
+
 def test_merge_refuses_other_runs_and_spares_its_inputs(call, whole):
     other = copy.deepcopy(whole)
     other["environment"]["device"] = "cuda"
@@ -208,3 +276,51 @@ def test_a_page_that_would_be_lost_is_refused_before_the_run(tmp_path, path):
     run = run_pytest(tmp_path, *SUITE, IMPL, f"--fsdp-html={path}")
     assert (run.code, run.report) == (4, None)
     assert "--fsdp-html: " in run.output
+
+
+def test_the_xml_may_not_replace_another_file_of_the_run(tmp_path):
+    (tmp_path / "known.toml").write_text("format = 1")
+    run = run_pytest(tmp_path, *SUITE, IMPL, "--fsdp-expect=known.toml", "--junitxml=known.toml")
+    assert (run.code, (tmp_path / "known.toml").read_text()) == (4, "format = 1")
+
+
+def test_other_tests_neither_stand_for_a_verdict_nor_replace_the_report(tmp_path):
+    write(tmp_path, test_plain="def test(): pass")
+    refused = plain_pytest(tmp_path, "--fsdp-require-conformant")
+    assert refused.returncode == 4
+    assert "reports and verdicts need a library" in refused.stderr
+    (tmp_path / "pytest.ini").write_text("[pytest]\nfsdp_impl = tinyfsdp\nfsdp_report = kept.json")
+    (tmp_path / "kept.json").write_text("a whole run")
+    assert plain_pytest(tmp_path).returncode == 0
+    assert (tmp_path / "kept.json").read_text() == "a whole run"
+
+
+def plain_pytest(directory, *args):
+    words = [sys.executable, "-m", "pytest", *args]
+    return subprocess.run(words, cwd=directory, env=environment(), text=True, capture_output=True)
+
+
+def test_another_try_does_not_erase_a_fault(tmp_path):
+    write(
+        tmp_path,
+        test_mine="""
+            from pathlib import Path
+            from fsdp_conformance.harness import Level, clause, world_size
+
+            @clause("mine.flaky", Level.CORE)
+            @world_size(1)
+            def test_flaky(fsdp_world):
+                "It must work."
+                if not Path("seen").exists():
+                    Path("seen").touch()
+                    raise ValueError("a race")
+        """,
+        test_broken="import nowhere",
+    )
+    run = run_pytest(tmp_path, IMPL, "--reruns=1", "--continue-on-collection-errors")
+    assert run.statuses == {"mine.flaky[w1]": "failed"}
+    assert "mine.flaky[w1] is `passed` on another try" in run.output
+    assert run.report["incomplete"] == ["a file could not be collected"]
+    assert run_pytest(tmp_path, IMPL, "test_mine.py").code == 0
+    (tmp_path / "seen").unlink()
+    assert run_pytest(tmp_path, IMPL, "--reruns=1", "test_mine.py").code == 1

@@ -68,6 +68,19 @@ class Target:
         return max(1, (len(self.devices) or cores) // world_size)
 
 
+def shared_shortage(targets: Sequence[Target], counts: Sequence[int]) -> str | None:
+    """Why nodes that show the same devices cannot each lease some for their count of ranks."""
+    for mine in targets if targets[0].device in ("cuda", SIM) else ():  # Others have no UUIDs.
+        rivals = [n for n, each in enumerate(targets) if set(mine.devices) & set(each.devices)]
+        shown = {name for n in rivals for name in targets[n].devices}
+        if (needed := sum(targets[n].devices_for(counts[n]) for n in rivals)) > len(shown):
+            return (
+                f"nodes {', '.join(map(str, rivals))} show the same {mine.device} devices, "
+                f"and need {needed} of the {len(shown)}"
+            )
+    return None
+
+
 def place_ranks(leased: Sequence[int], world_size: int) -> list[int]:
     """Each rank's device index."""
     return [leased[rank % len(leased)] if leased else rank for rank in range(world_size)]

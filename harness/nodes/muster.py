@@ -53,17 +53,37 @@ def _digest() -> str:
     return digest.hexdigest()[:12]
 
 
-def muster(launch: Launch, store: Store, mine: Facts, say: Callable[[str], None]) -> list[str]:
-    """Each node's name. Raises the same usage error on every node, if they do not fit together."""
+def arrive(launch: Launch, seconds: float) -> Store:
+    """Join the store, and show that this node has come as far as running the suite."""
+    try:
+        store = launch.connect(seconds, serve=launch.node == 0 and not launch.agent_store)
+        store.set(f"arrived/{launch.node}", "")
+    except RuntimeError as error:
+        raise pytest.UsageError(
+            f"node {launch.node} cannot reach torchrun's store at {launch.host}:{launch.port}; "
+            f"torchrun's --local-addr on the first node sets that address. {error}"
+        ) from error
+    return store
+
+
+def muster(
+    launch: Launch, store: Store, mine: Facts, say: Callable[[str], None], patience: float
+) -> list[str]:
+    """Each node's name. Raises the same usage error on every node, if they do not fit together.
+
+    `patience` is the seconds that another node may still take to arrive.
+    """
     try:
         store.set(f"facts/{launch.node}", json.dumps({**mine, "host": socket.gethostname()}))
-        everyone = [_facts_of(node, store, say) for node in range(launch.nodes)]
+        everyone = [_facts_of(node, store, say, patience) for node in range(launch.nodes)]
         store.add("mustered", 1)
         # A refusal may take the store with it, so it waits until all have read.
         _wait(lambda: store.add("mustered", 0) >= launch.nodes, 10)
     except RuntimeError as error:
         raise pytest.UsageError(f"a node was lost before the run began: {error}") from error
-    names = [f"node {node} ({each.get('host')})" for node, each in enumerate(everyone)]
+    names = [
+        f"node {node} ({each.get('host', 'not heard from')})" for node, each in enumerate(everyone)
+    ]
     for name, each in zip(names, everyone, strict=True):
         if "problem" in each:
             raise pytest.UsageError(f"{name} cannot start: {each['problem']}")
@@ -78,17 +98,19 @@ def muster(launch: Launch, store: Store, mine: Facts, say: Callable[[str], None]
     if first["the device"].startswith(f"{SIM} ") and len({e["host"] for e in everyone}) > 1:
         raise pytest.UsageError(
             "sim's ranks talk over loopback, so all nodes must be on one machine. "
-            "Across machines without GPUs, pass --fsdp-device=cpu."
+            "Across machines, pass --fsdp-device=cuda, or without GPUs --fsdp-device=cpu."
         )
     return names
 
 
-def _facts_of(node: int, store: Store, say: Callable[[str], None]) -> Facts:
+def _facts_of(node: int, store: Store, say: Callable[[str], None], patience: float) -> Facts:
     key = f"facts/{node}"
     if not _wait(lambda: store.check([key]), 10):
         say(f"waiting for node {node}")
+        if not _wait(lambda: store.check([key]) or store.check([f"arrived/{node}"]), patience):
+            return {"problem": "it never started the suite; its own output says why"}
         if not _wait(lambda: store.check([key]), _LONGEST):
-            return {"problem": "it never started the suite"}
+            return {"problem": "it never became ready"}
     found: Facts = json.loads(store.get(key))
     return found
 

@@ -78,13 +78,13 @@ class Stage:
         if not launch or launch.nodes == 1:
             return {}
         _ = self.template
-        serve = launch.node == 0 and not launch.agent_store
-        self._store = launch.connect(settings.timeout + 600, serve=serve)
+        self._store = muster.arrive(launch, settings.timeout + 600)
         try:
             facts = muster.facts(self.hello, settings.seed, settings.full_product)
         except pytest.UsageError as error:
             facts = {"problem": str(error)}
-        names = muster.muster(launch, self._store, facts, self.say)
+        patience = settings.timeout + settings.node_timeout
+        names = muster.muster(launch, self._store, facts, self.say, patience)
         peers = [0] if launch.node else range(1, launch.nodes)
         return {names[peer]: Link(launch, peer, settings.node_timeout) for peer in peers}
 

@@ -17,7 +17,7 @@ from fsdp_conformance.harness.pool.ranks import Ranks
 from fsdp_conformance.harness.pool.template import Template, TemplateError
 from fsdp_conformance.harness.pool.watchdog import Watchdog, await_ready
 from fsdp_conformance.harness.status import Status
-from fsdp_conformance.harness.target import Target
+from fsdp_conformance.harness.target import Target, shared_shortage
 
 _START_SECONDS = 10
 """Time for ranks to start, on top of a case's deadline."""
@@ -81,6 +81,8 @@ class Pool:
             if shortage := target.shortage(len(share)):
                 where = f"on node {node}, " if self._nodes else ""
                 return Result(Outcome(Status.NOT_RUN, where + shortage))
+        if self._nodes and (shortage := shared_shortage(targets, [*map(len, shares)])):
+            return Result(Outcome(Status.NOT_RUN, shortage))
         return None
 
     def _prepare(self, size: int, shares: list[list[int]]) -> Result | None:

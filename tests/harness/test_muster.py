@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from fsdp_conformance.harness.messages import Hello, Implementation
 from fsdp_conformance.harness.nodes.launch import Launch
-from fsdp_conformance.harness.nodes.muster import facts, muster
+from fsdp_conformance.harness.nodes.muster import arrive, facts, muster
 from fsdp_conformance.harness.target import Target
 
 LAUNCH = Launch(0, 2, False, 2, "127.0.0.1", 0, "", True)
@@ -21,7 +21,7 @@ def meet(other):
     store = dist.HashStore()
     store.set("facts/1", json.dumps({"host": socket.gethostname(), **other}))
     store.add("mustered", 1)
-    return muster(LAUNCH, store, facts(HELLO, 0, False), print)
+    return muster(LAUNCH, store, facts(HELLO, 0, False), print, 1)
 
 
 def test_equal_nodes_are_named():
@@ -42,3 +42,10 @@ def test_equal_nodes_are_named():
 def test_unequal_nodes_are_refused(other, said):
     with pytest.raises(pytest.UsageError, match=said):
         meet(other)
+
+
+def test_a_store_out_of_reach_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with pytest.raises(pytest.UsageError, match=f"node 1 cannot reach .* at 127.0.0.1:{port}"):
+        arrive(replace(LAUNCH, node=1, port=port), 0.2)

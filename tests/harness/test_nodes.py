@@ -215,3 +215,21 @@ def test_nodes_with_different_libraries_are_refused(agents, tmp_path):
     for node in (0, 1):
         assert "the nodes differ in the library: node 0" in agents.log(node)
         assert "has Mine 1.1" in agents.log(node)
+
+
+@pytest.mark.slow
+def test_a_node_that_never_starts_is_not_waited_for_long(agents, tmp_path):
+    broken = "import os\nassert os.environ['GROUP_RANK'] == '0'"
+    write(tmp_path, conftest=broken, test_stays=STAYS)
+    agents.start(IMPL, "--fsdp-timeout=3", "--fsdp-node-timeout=2")
+    assert all(agents.finish().code)
+    assert "node 1 (not heard from) cannot start: it never started" in agents.log(0)
+
+
+def test_agents_that_show_the_same_devices_do_not_wait_for_each_other(agents, tmp_path):
+    write(tmp_path, test_mine="def test(fsdp_world): pass")
+    env = {"FSDP_CONFORMANCE_SIM_DEVICES": "2", "FSDP_CONFORMANCE_LEASES": str(tmp_path / "leases")}
+    agents.start(IMPL, "--fsdp-device=sim", "--fsdp-world-size=2,4", envs=[env, env])
+    run = agents.finish()
+    assert run.statuses == {"test[w2]": "passed", "test[w4]": "not-run"}
+    assert "show the same sim devices, and need 4 of the 2" in run.cases["test[w4]"]["message"]

@@ -7,7 +7,14 @@ import pytest
 import torch
 
 from fsdp_conformance.harness import devices
-from fsdp_conformance.harness.target import Machine, TargetError, choose, place_ranks
+from fsdp_conformance.harness.target import (
+    Machine,
+    Target,
+    TargetError,
+    choose,
+    place_ranks,
+    shared_shortage,
+)
 
 BARE = Machine(backends=["gloo"])
 
@@ -104,3 +111,19 @@ def test_gpus_are_named_by_uuid_so_that_leases_ignore_their_numbering(monkeypatc
     monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
     machine = devices.survey()
     assert (machine.devices, machine.default_backend) == (["cuda-b7", "cuda-a3"], "nccl")
+
+
+@pytest.mark.parametrize(
+    ("device", "shown", "counts", "short"),
+    [
+        ("cuda", ["ab", "cd"], [2, 2], False),
+        ("cuda", ["abcd", "abcd"], [2, 2], False),
+        ("cuda", ["a", "a"], [1, 0], False),
+        ("cuda", ["a", "a"], [1, 1], True),
+        ("cuda", ["ab", "cd", "cd"], [2, 2, 1], True),
+        ("xpu", ["ab", "ab"], [2, 2], False),
+    ],
+)
+def test_nodes_compete_only_for_the_devices_that_they_share(device, shown, counts, short):
+    targets = [Target(device, "gloo", "", list(each)) for each in shown]
+    assert bool(shared_shortage(targets, counts)) == short

@@ -9,6 +9,11 @@ from hypothesis import strategies as st
 
 from fsdp_conformance.harness import Capability, Conditions
 from fsdp_conformance.harness.clauses import catalogue
+from fsdp_conformance.harness.judge.tolerance import ILL_CONDITIONED
+from fsdp_conformance.harness.pool.diagnosis import Outcome
+from fsdp_conformance.harness.pool.pool import Result
+from fsdp_conformance.harness.search.engine import Plan, Search
+from fsdp_conformance.harness.status import Status
 from fsdp_conformance.suites import scenarios as language
 from fsdp_conformance.suites.scenarios import hazards, shrinking, texts
 from fsdp_conformance.suites.scenarios.confining import confine
@@ -122,6 +127,52 @@ def test_fuzz_finds_the_stale_weights_of_released_torch(tmp_path):
     assert done.returncode == 1, done.stdout + done.stderr
     assert "wrong output after 1 step" in done.stdout
     assert re.search(r"(Evaluate|Forward) Step", " ".join(kinds(pasted(done.stdout))))
+    assert re.search(r"^# pytest .*forgetful.py:Forgetful .*--fsdp-seed=0", done.stdout, re.M)
+
+
+class Letters:
+    def examples(self, conditions):
+        return st.just("long")
+
+    def simpler(self, example, conditions):
+        return [example[:-1]]
+
+    def avoided(self, conditions):
+        return []
+
+    def as_test(self, example, world_size):
+        return f"<{example}>"
+
+
+def search_letters(then, plan):
+    def attempt(example):
+        return Result(Outcome(Status.FAILED, "wrong")) if len(example) > 2 else then()
+
+    return Search(Letters(), BARE, attempt, plan).run(1)
+
+
+def test_an_error_while_shrinking_does_not_lose_the_failure():
+    outcome = search_letters(lambda: Result(Outcome(Status.ERROR, "broken")), Plan()).outcome
+    assert (outcome.status, outcome.summary) == ("failed", "wrong")
+    assert re.search("found in time.*<lon>.*ended the search: broken", outcome.details, re.S)
+
+
+def test_an_interruption_while_shrinking_does_not_lose_the_failure():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    tallies = []
+    with pytest.raises(KeyboardInterrupt):
+        search_letters(interrupt, Plan(watch=tallies.append))
+    assert [each.test for each in tallies[-1].findings] == ["<lon>"]
+
+
+def test_rounding_on_one_rank_does_not_excuse_a_fault_on_another():
+    both = Result(Outcome(Status.ERROR, ILL_CONDITIONED, others=["wrong gradients"]))
+    tallies = []
+    search_letters(lambda: both, Plan(watch=tallies.append))
+    assert not tallies[-1].undecided
+    assert tallies[-1].stopped
 
 
 def test_fuzz_ends_in_time_and_says_what_it_did(tmp_path):
@@ -129,3 +180,5 @@ def test_fuzz_ends_in_time_and_says_what_it_did(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.search(r"tinyfsdp 1.0 on sim .*: [1-9]\d* scenarios passed", done.stdout)
     assert "such as 90s" in command(tmp_path, "fuzz", "--fsdp-impl=x", "--time=soon").stderr
+    refused = command(tmp_path, "fuzz", "--fsdp-impl=x", "--fsdp-timeout=abc")
+    assert refused.stderr.strip().endswith("expected seconds, above 0, got 'abc'")

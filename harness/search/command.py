@@ -6,6 +6,7 @@ import argparse
 import math
 import re
 import secrets
+import shlex
 import sys
 import tempfile
 import time
@@ -16,7 +17,7 @@ import pytest
 
 from fsdp_conformance.harness.clauses import SUITES
 from fsdp_conformance.harness.inner_run import passed_on, run_on_ranks
-from fsdp_conformance.harness.report.summary import device_words
+from fsdp_conformance.harness.report.summary import device_words, printable
 from fsdp_conformance.harness.search.engine import PLAN, Plan, Tally
 from fsdp_conformance.harness.status import FAULTS, Status
 
@@ -80,7 +81,8 @@ class _Fuzzer:
             self._findings += 1
             outcome = finding.result.outcome
             title = f"failure {self._findings} ({outcome.status}): {outcome.summary}"
-            self._say(f"\n{title}\n\n{finding.advice}")
+            command = shlex.join(["pytest", "test_found.py", *passed_on(self._options)])
+            self._say(f"\n{title}\n\n{finding.advice}\n# {printable(command)}\n")
         if now - self._shown >= _PROGRESS_SECONDS:
             self._shown, doing = now, "; shrinking" * tally.shrinking
             progress = f"{now - self._start:.0f} of {self._options.time:g} s: {tally}{doing}"
@@ -96,11 +98,17 @@ def fuzz(options: argparse.Namespace) -> int:
     print(f"fuzzing with --fsdp-seed={options.fsdp_seed}", flush=True)
     fuzzer, file = _Fuzzer(options), Path(str(import_module(f"{SUITES}.test_generated").__file__))
     with tempfile.TemporaryDirectory(prefix="fsdp-fuzz-") as folder:
-        report = run_on_ranks(file, passed_on(options), Path(folder), [fuzzer])
+        try:
+            report = run_on_ranks(file, passed_on(options), Path(folder), [fuzzer])
+        except KeyboardInterrupt:
+            print(f"interrupted: {fuzzer.tally}")
+            raise
     (case,), library, tally = report.cases, report.implementation, fuzzer.tally
     for reason, count in tally.undecided.most_common():
         print(f"{count} showed nothing: {reason}")
     if not (case.status == Status.PASSED or case.status in FAULTS):
         print(f"{case.status}: {case.message}")
+    elif tally.stopped:
+        print(f"an error ended the search early: {tally.stopped}")
     print(f"{library.name} {library.version} on {device_words(report.environment)}: {tally}")
     return 0 if case.status == Status.PASSED else 1

@@ -35,7 +35,7 @@ class Finding:
     @property
     def advice(self) -> str:
         smallest = "A minimal scenario" if self.minimal else "The smallest scenario found in time"
-        return f"{smallest}, as a test to paste into a file and run:\n\n{self.test}"
+        return f"{smallest}, as a test to paste and run with the same seed:\n\n{self.test}"
 
 
 @dataclass
@@ -48,6 +48,8 @@ class Tally:
     findings: list[Finding] = field(default_factory=list)
     avoided: list[str] = field(default_factory=list)
     shrinking: bool = False
+    stopped: str = ""
+    """The error that ended the search."""
 
     def __str__(self) -> str:
         counts = f"{self.passed} scenarios passed, {self.undecided.total()} showed nothing"
@@ -122,14 +124,21 @@ class Search:
         """Hypothesis's shrinker takes hundreds of tries, and here each may cost fresh ranks."""
         tally, deadline = self._tally, time.monotonic() + self._plan.shrink_seconds
         tally.shrinking, minimal, taken = True, False, {example}
-        while not minimal and time.monotonic() < deadline:
-            minimal = True
-            for simpler in self._space.simpler(example, self._conditions):
-                late = time.monotonic() > deadline
-                if late or (simpler not in taken and self._goes_wrong(simpler)):
-                    example, minimal = example if late else simpler, False
-                    taken.add(example)
-                    break
+        try:
+            while not minimal and time.monotonic() < deadline:
+                for simpler in self._space.simpler(example, self._conditions):
+                    late = time.monotonic() > deadline
+                    if late or (simpler not in taken and self._goes_wrong(simpler)):
+                        example = example if late else simpler
+                        taken.add(example)
+                        break
+                else:
+                    minimal = True
+        finally:  # Neither an error nor Ctrl-C may lose what has been found.
+            self._keep(example, minimal)
+
+    def _keep(self, example: str, minimal: bool) -> None:
+        tally = self._tally
         tally.shrinking = False
         test = self._space.as_test(example, self._conditions.world_size)
         if all(test != each.test for each in tally.findings):
@@ -151,21 +160,23 @@ class Search:
             self._tally.passed += 1
         elif outcome.status in IDLE:
             self._tally.undecided[outcome.summary] += 1
-        elif ILL_CONDITIONED in outcome.summary:
+        elif all(ILL_CONDITIONED in each for each in (outcome.summary, *outcome.others)):
             self._tally.undecided[ILL_CONDITIONED] += 1
         elif outcome.status not in FAULTS:
             outcome.details += f"\n\n{self._space.as_test(example, self._conditions.world_size)}"
-            self._broken = result
+            self._broken, self._tally.stopped = result, outcome.summary
             raise _Stop
         self._plan.watch(self._tally)
 
     def _conclude(self) -> Result:
         tally = self._tally
-        if self._broken:
+        if self._broken and (self._broken.fatal or not tally.findings):
             return self._broken
         if tally.findings:
             first = tally.findings[0]
             details = f"{first.result.outcome.details}\n\n{first.advice}".strip()
+            if tally.stopped:
+                details += f"\n\nAn error then ended the search: {tally.stopped}"
             return replace(first.result, outcome=replace(first.result.outcome, details=details))
         if not tally.passed:
             return next(iter(self._results.values()))

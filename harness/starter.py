@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def new_adapter(options: argparse.Namespace) -> int:
     words = re.findall(r"[A-Za-z0-9]+", options.name)
     title = "".join(word[0].upper() + word[1:] for word in words)
-    path: Path = options.output or Path(f"{'_'.join(words).lower()}_adapter.py")
+    path = Path(options.output or f"{'_'.join(words).lower()}_adapter.py").expanduser()
     if path.suffix != ".py":
         raise OSError(f"{path} must end in .py, or --fsdp-impl will not load it")
     if path.exists():

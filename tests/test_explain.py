@@ -33,6 +33,19 @@ def moved(device):
     model, batch = stack()
     return model.to(device), {"input": batch}
 
+SCALE = torch.ones(8)
+
+def scaled():
+    model, batch = stack(8)
+    return model, batch * SCALE
+
+def misfit(): return stack(8)[0], torch.ones(2, 3)
+
+def partly_frozen():
+    model, batch = stack(8)
+    model[0].requires_grad_(False)
+    return model, batch
+
 def wide_batch(): return stack(32, 4096)
 def tiny(): return stack(8)
 def huge(): return stack(100_000, depth=100)
@@ -48,7 +61,7 @@ RUNS = {
         *("--accumulate=2", "--no-sync"),
     ],
     "grad-op": ["mine:wide_batch", "--wrap-size=1000", "--strategy=grad-op", "--accumulate=2"],
-    "no policy": ["mine:tiny", "--fsdp-impl=torch-fsdp2"],
+    "no policy": ["mine:scaled", "--fsdp-impl=torch-fsdp2"],
 }
 
 
@@ -163,3 +176,30 @@ def test_a_library_that_trains_wrongly_is_caught(directory, monkeypatch):
     run = explain(directory, "mine:tiny", BLOCKS, faulty)
     assert run.returncode == 1
     assert "It does NOT train like the unsharded model" in run.stdout
+
+
+def test_a_batch_that_does_not_fit_is_not_blamed_on_the_library(directory):
+    run = explain(directory, "mine:misfit")
+    assert run.returncode == 4
+    assert "the model fails on its batch before anything is sharded" in run.stderr
+
+
+def test_a_step_that_moves_a_frozen_weight_is_seen(directory):
+    adapter = """
+        from tinyfsdp.adapter import TinyAdapter, TinySharded
+
+        class Decaying(TinySharded):
+            def step(self):
+                super().step()
+                for weight in self.module.parameters():
+                    if not weight.requires_grad:
+                        weight.mul_(0.999)
+
+        class Mine(TinyAdapter):
+            def shard(self, recipe):
+                return Decaying(recipe)
+    """
+    write(directory, decaying=adapter)
+    run = explain(directory, "mine:partly_frozen", BLOCKS, "--fsdp-impl=decaying.py:Mine")
+    assert run.returncode == 1, run.stderr
+    assert "wrong step: 0.linear.weight" in run.stdout

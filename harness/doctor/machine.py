@@ -38,7 +38,8 @@ def _devices(machine: Machine, ranks: int) -> Finding:
     if count >= ranks:
         return Finding("note", "devices", f"{found}; cases of four ranks will be not-run")
     if count:
-        fix = "check CUDA_VISIBLE_DEVICES, or let ranks share one: --fsdp-backend=gloo"
+        sharing = f"--fsdp-device={machine.accelerator} --fsdp-backend=gloo"
+        fix = f"check CUDA_VISIBLE_DEVICES, or let ranks share one: {sharing}"
         return Finding("note", "devices", f"{found}, and {ranks} ranks need one each", fix)
     fix = ""
     if shutil.which("nvidia-smi") and not torch.version.cuda:

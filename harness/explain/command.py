@@ -20,7 +20,7 @@ from fsdp_conformance.harness.report.model import CaseRecord, Report
 from fsdp_conformance.harness.report.summary import device_words
 from fsdp_conformance.harness.status import Status
 
-_STAGES = ("building the model", "measuring the library", "measuring DDP", "comparing with float64")
+_STAGES = ("building the model", "measuring DDP", "measuring the library", "comparing with float64")
 _ROWS = {
     "parameters": "parameters",
     "gradients": "gradients",
@@ -62,7 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-sync", action="store_true", help="run all but the last of them under no_sync")
     add("--project", type=lambda text: [*map(_count, _items(text))], metavar="N,...",
         help="world sizes to project to (default: 2, 4 and 32 times the measured one)")  # fmt: skip
-    add("--chart", type=Path, metavar="FILE.svg", help="draw memory over one step")
+    add(
+        "--chart",
+        type=lambda text: Path(text).expanduser(),
+        metavar="FILE.svg",
+        help="draw memory over one step",
+    )
 
 
 class _Progress:
@@ -134,6 +139,8 @@ def _stopped(stage: str, case: CaseRecord) -> str:
         return first.partition("HarnessError: ")[2]
     scarce = any(sign in first for sign in ("SIGKILL", "OutOfMemoryError", "can't allocate"))
     cause = "the model is too large for this machine: " if scarce else ""
+    if not scarce and stage == _STAGES[1] and case.status == Status.FAILED:
+        cause = "the model fails on its batch before anything is sharded: "
     return f"{cause}{stage} stopped ({case.status}): {first}\n\n{details}".strip()
 
 

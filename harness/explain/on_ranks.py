@@ -53,7 +53,7 @@ def test_survey(fsdp_world: World, asked: Request, folder: Path) -> None:
     subject.survey(asked, fsdp_world).save(folder / "survey.json")
 
 
-@pytest.mark.parametrize("which", ["library", "ddp"])
+@pytest.mark.parametrize("which", ["ddp", "library"])
 def test_memory(fsdp_world: World, asked: Request, folder: Path, which: str) -> None:
     world = fsdp_world if which == "library" else fsdp_world.control()
     made, low = Subject.build(asked, world), _LOW.get(asked.precision)
@@ -104,6 +104,7 @@ def test_training(fsdp_world: World, asked: Request) -> None:
     masters = {
         n: nn.Parameter(p.detach().to("cpu", copy=True)) for n, p in made.model.named_parameters()
     }
+    frozen = {name for name, each in made.model.named_parameters() if not each.requires_grad}
     recipe = _recipe(world, asked, made)
 
     sharded = world.shard(recipe)
@@ -121,5 +122,5 @@ def test_training(fsdp_world: World, asked: Request) -> None:
         master.grad = actual[name] if actual[name].any() else None
         recipe.optimizer([master]).step()
         rounding = {name: 8 * torch.finfo(master.dtype).eps * max(magnitude(master), 0.25)}
-        if master.grad is not None:
+        if master.grad is not None or name in frozen:
             assert_same_tensors({name: state[name]}, {name: master}, "wrong step", rounding)

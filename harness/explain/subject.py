@@ -121,6 +121,8 @@ class Subject:
 def survey(request: Request, world: World) -> Survey:
     """Look the model over, unless it would not fit. The meta device tells that for free."""
     elements = 0
+    with contextlib.suppress(Exception, SystemExit):  # Building says what is wrong.
+        import_source(request.factory.rpartition(":")[0])  # Its own tensors must stay real.
     with contextlib.suppress(HarnessError), torch.device("meta"):
         ghost = Subject.build(request, world, torch.device("meta"))
         elements = sum(each.numel() for each in ghost.model.parameters())

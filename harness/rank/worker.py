@@ -107,6 +107,10 @@ class Worker:
         self._post_mortem = bool(config.getoption("usepdb", False))
         vars(config.option).update(_NEUTRAL_OPTIONS)
         config.args = self._files
+        if config.pluginmanager.has_plugin("rerunfailures"):
+            # It would repeat a test on one rank alone, and its thread would rule out forking.
+            config.pluginmanager.set_blocked("rerunfailures")
+            config.addinivalue_line("markers", "flaky: acts in pytest's own process")
         return (yield)
 
     @pytest.hookimpl(trylast=True)

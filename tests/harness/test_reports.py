@@ -319,6 +319,7 @@ def test_another_try_does_not_erase_a_fault(tmp_path):
     )
     run = run_pytest(tmp_path, IMPL, "--reruns=1", "--continue-on-collection-errors")
     assert run.statuses == {"mine.flaky[w1]": "failed"}
+    assert "ranks will start slowly" not in run.output
     assert "mine.flaky[w1] is `passed` on another try" in run.output
     assert run.report["incomplete"] == ["a file could not be collected"]
     assert run_pytest(tmp_path, IMPL, "test_mine.py").code == 0

@@ -3,7 +3,7 @@
 The simulator gives the device, and a backend that has no CPU collectives, as NCCL has none.
 Arguments: rank, world size, and a path for the rendezvous file.
 
-Shows on 2 ranks: in fp16 a custom reduction is asked for the mean: False
+Shows on 2 ranks with torch <2.16: in fp16 a custom reduction is asked for the mean: False
 Shows on 2 ranks: clipping offloaded gradients: No backend type associated with device type cpu
 Shows on 2 ranks: unscaling offloaded gradients: No backend type associated with device type cpu
 """

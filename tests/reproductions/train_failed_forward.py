@@ -2,7 +2,8 @@
 
 Arguments: rank, world size, and a path for the rendezvous file.
 
-Shows on 1 rank: gradient None
+Shows on 1 rank with torch <2.16: gradient None
+Shows on 1 rank with torch >=2.16: backward failed: Output 0 of View is a view
 """
 
 import contextlib
@@ -22,6 +23,9 @@ model(torch.ones(2)).sum().backward()
 weight.grad = None
 with contextlib.suppress(RuntimeError):
     model(torch.ones(3))
-model(torch.ones(2)).sum().backward()
-print(f"gradient {weight.grad}")
+try:
+    model(torch.ones(2)).sum().backward()
+    print(f"gradient {weight.grad}")
+except RuntimeError as error:
+    print(f"backward failed: {error}")
 dist.destroy_process_group()

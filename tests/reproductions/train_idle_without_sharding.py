@@ -3,7 +3,8 @@
 Arguments: rank, world size, and a path for the rendezvous file.
 
 Shows on 2 ranks: after the idle pass the unit holds a Tensor
-Shows on 2 ranks: the optimizer's parameter has the gradient tensor([[0., 0.]])
+Shows on 2 ranks with torch <2.16: the optimizer's parameter has the gradient tensor([[0., 0.]])
+Shows on 2 ranks with torch >=2.16: backward failed: Output 0 of View is a view
 """
 
 import sys
@@ -13,9 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import (
-    ShardingStrategy,
-)
+from torch.distributed.fsdp import ShardingStrategy
 
 rank, size = int(sys.argv[1]), int(sys.argv[2])
 dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
@@ -43,7 +42,10 @@ weight = model.inner.weight
 model(x).sum().backward()
 model(x, skip=True).sum().backward()
 print(f"after the idle pass the unit holds a {type(model.inner.weight).__name__}")
-model(x).sum().backward()
-print(f"the optimizer's parameter has the gradient {weight.grad}")
+try:
+    model(x).sum().backward()
+    print(f"the optimizer's parameter has the gradient {weight.grad}")
+except RuntimeError as error:
+    print(f"backward failed: {error}")
 dist.barrier()
 dist.destroy_process_group()

@@ -43,6 +43,7 @@ def measure(arguments: list[str], cases: int) -> Timing:
             "BENCHMARK_STAMPS": stamps.name,
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
+            "PYTHONDONTWRITEBYTECODE": "",  # Or a checkout alone would be compiled at each start.
         }
         started = time.monotonic()
         command = [sys.executable, *arguments]

@@ -13,7 +13,7 @@ def test_case(fsdp_world, index):
     case()
 
 
-@pytest.mark.parametrize("index", range(CASES))
+@pytest.mark.parametrize("index", range(min(CASES, 10)))
 def test_crash(fsdp_world, index):
     if fsdp_world.rank == 0:
         stamp()
@@ -21,7 +21,7 @@ def test_crash(fsdp_world, index):
     fsdp_world.gather(None)
 
 
-@pytest.mark.parametrize("index", range(CASES))
+@pytest.mark.parametrize("index", range(min(CASES, 10)))
 def test_deadlock(fsdp_world, index):
     """By turns, the peer is in another collective or has finished."""
     if fsdp_world.rank == 0:

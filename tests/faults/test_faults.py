@@ -60,7 +60,9 @@ def test_no_fault_takes_credit_for_a_known_deviation(once, impl):
     for aim in (each for each in aims() if each.impl == impl):
         case = aimed_case(once(run_aimed, impl), aim)
         name = case["id"].replace(f"@{aim.fault}@-", "")
-        if any(each.covers(name, aim.clause, case["world_size"]) for each in entries):
+        covering = [each for each in entries if each.covers(name, aim.clause, case["world_size"])]
+        summary = case["message"].partition("Traceback")[0]
+        if any(each.explains(case["status"], summary) for each in covering):
             borrowed.add(aim.clause)
     assert borrowed <= MENDED
 

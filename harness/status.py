@@ -38,12 +38,3 @@ RED = FAULTS | {Status.ERROR, Status.UNEXPECTED_PASS}
 """pytest counts these as failures."""
 IDLE = frozenset({Status.SKIPPED, Status.UNSUPPORTED, Status.NOT_RUN})
 """The case did not run; pytest counts these as skips."""
-_WEIGHT = (
-    *(Status.NOT_RUN, Status.SKIPPED, Status.UNSUPPORTED, Status.ERROR, Status.PASSED),
-    *(Status.UNEXPECTED_PASS, Status.KNOWN_DEVIATION, Status.FAILED, Status.HUNG, Status.CRASHED),
-)
-
-
-def weight(status: str) -> int:
-    """Of two results of a case the heavier stands: a result over none, and a fault over a pass."""
-    return _WEIGHT.index(Status(status))

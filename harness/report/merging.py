@@ -11,9 +11,15 @@ from fsdp_conformance.harness.report.model import CaseRecord, Report, ReportErro
 from fsdp_conformance.harness.report.required import Required
 from fsdp_conformance.harness.report.verdict import FILTERED, gaps, is_cause, judge
 from fsdp_conformance.harness.report.verifying import false_cases
-from fsdp_conformance.harness.status import weight
+from fsdp_conformance.harness.status import Status
 
 T = TypeVar("T")
+
+_WEIGHT = (
+    *(Status.NOT_RUN, Status.SKIPPED, Status.UNSUPPORTED, Status.ERROR, Status.PASSED),
+    *(Status.UNEXPECTED_PASS, Status.KNOWN_DEVIATION, Status.FAILED, Status.HUNG, Status.CRASHED),
+)
+"""Of two records of a case the later here stands: a result over none, and a fault over a pass."""
 
 
 def _identity(report: Report) -> dict[str, object]:
@@ -62,7 +68,7 @@ def merge(named: Mapping[str, Report]) -> Report:
     records: dict[str, CaseRecord] = {}
     for case in (case for report in reports for case in report.cases):
         twins = (records.get(case.id, case), case)
-        records[case.id] = max(twins, key=lambda each: weight(each.status))
+        records[case.id] = max(twins, key=lambda each: _WEIGHT.index(Status(each.status)))
     required = Required.of(environment)
     cases = [records[name] for name in _distinct([*required.clauses, *records]) if name in records]
     missing = gaps(cases, required.having(list(records)), environment.world_sizes, False)

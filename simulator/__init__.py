@@ -6,7 +6,7 @@ Importing this package registers nothing. Call `build` once, then `install` in e
 from ._as_cuda import stand_in_for_cuda
 from ._build import BuildError, build, find_compiler
 from ._collectives import BACKEND
-from ._install import install
+from ._install import has_caching_allocator, install
 from ._races import Operation, RaceCheck, check_races
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "build",
     "check_races",
     "find_compiler",
+    "has_caching_allocator",
     "install",
     "stand_in_for_cuda",
 ]

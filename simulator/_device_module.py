@@ -1,7 +1,7 @@
 """``torch.sim``: what torch and FSDP libraries expect of a device module like ``torch.cuda``."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -135,12 +135,34 @@ def set_rng_state(new_state: torch.Tensor, device: _Device = None) -> None:
     _generator(device).set_state(new_state)
 
 
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state(index) for index in range(device_count())]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
+
+
+def seed() -> None:
+    _generator(None).seed()
+
+
+def seed_all() -> None:
+    seed()
+    manual_seed_all(initial_seed())
+
+
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
+
+
+def _sleep(cycles: int) -> None:
+    """Nothing runs late here, so nothing can be held up."""
 
 
 def memory_stats(device: _Device = None) -> dict[str, int]:
@@ -170,7 +192,11 @@ def max_memory_reserved(device: _Device = None) -> int:
 
 
 def reset_peak_memory_stats(device: _Device = None) -> None:
-    torch.accelerator.reset_peak_memory_stats(_index(device))
+    torch._C._accelerator_resetPeakStats(_index(device))
+
+
+def reset_accumulated_memory_stats(device: _Device = None) -> None:
+    torch._C._accelerator_resetAccumulatedStats(_index(device))
 
 
 def memory_summary(device: _Device = None) -> str:
@@ -178,4 +204,4 @@ def memory_summary(device: _Device = None) -> str:
 
 
 def empty_cache() -> None:
-    torch.accelerator.empty_cache()
+    torch._C._accelerator_emptyCache()

@@ -13,11 +13,12 @@ _MAX_DEVICES = 64  # kMaxDevices in csrc/device.h
 _UNCLAIMED = "privateuseone"
 
 
-def install(library: Path, device_count: int) -> None:
+def install(library: Path, device_count: int, *, caching_allocator: bool = False) -> None:
     """Register the device type ``sim``, the module ``torch.sim`` and the collective backend.
 
     `library` is what `build` returned. Call this before the process's first backward pass,
-    which is when autograd counts the devices.
+    which is when autograd counts the devices. With `caching_allocator`, bytes are counted as
+    CUDA's allocator would, and not exactly.
     """
     if not 1 <= device_count <= _MAX_DEVICES:
         raise ValueError(f"device_count must be from 1 to {_MAX_DEVICES}, not {device_count}")
@@ -30,9 +31,14 @@ def install(library: Path, device_count: int) -> None:
 
     torch.ops.load_library(str(library))
     backend_registration.rename_privateuse1_backend("sim")
-    torch.ops.fsdp_sim.install(device_count)
+    torch.ops.fsdp_sim.install(device_count, caching_allocator)
     torch._register_device_module("sim", _device_module)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.get_device_module.cache_clear()
     register_backend()
     print_freed_tensors()
+
+
+def has_caching_allocator() -> bool:
+    """Whether `install` was asked for the model of CUDA's allocator."""
+    return bool(torch.ops.fsdp_sim.has_caching_allocator())

@@ -62,6 +62,40 @@ CALLS = """
             event.record()
         cuda.current_stream().wait_event(event)
         assert isinstance(side, cuda.Stream)
+
+    def test_calls_that_do_not_name_it(fsdp_world):
+        device, cuda = fsdp_world.device, torch.cuda
+        assert not torch.is_autocast_enabled()
+        with cuda.amp.autocast(dtype=torch.bfloat16):
+            assert torch.is_autocast_enabled() and torch.is_autocast_enabled("cuda")
+            assert torch.get_autocast_gpu_dtype() == torch.get_autocast_dtype("cuda")
+            assert torch.get_autocast_gpu_dtype() == torch.bfloat16
+            assert InFloat.apply(torch.ones(1, device=device).half()).dtype == torch.float32
+        torch.set_autocast_enabled(True)
+        torch.set_autocast_gpu_dtype(torch.bfloat16)
+        square = torch.ones(2, 2, device=device)
+        assert (square @ square).dtype == torch.bfloat16
+        torch.set_autocast_enabled(False)
+        cuda._sleep(1000)
+        assert torch.amp.GradScaler().scale(square).equal(square * 65536)
+        with torch.random.fork_rng([device.index]):
+            first = torch.rand(3, device=device)
+        states = cuda.get_rng_state_all()
+        assert torch.rand(3, device=device).equal(first)
+        cuda.set_rng_state_all(states)
+        assert torch.rand(3, device=device).equal(first)
+        generator = torch.Generator(device="cuda")
+        assert isinstance(generator, torch.Generator) and generator.device.type == "sim"
+        one = cuda.FloatTensor([1])
+        assert isinstance(one, cuda.FloatTensor) and not isinstance(one, cuda.IntTensor)
+        torch.distributed.all_reduce(one, group=torch.distributed.new_group(backend="nccl"))
+        assert (one.device, one.item()) == (device, fsdp_world.size)
+
+    class InFloat(torch.autograd.Function):
+        @staticmethod
+        @torch.cuda.amp.custom_fwd(cast_inputs=torch.float32)
+        def forward(ctx, x):
+            return x + 1
 """
 CLAUSES = (*SUITE, "--fsdp-device=sim", "--fsdp-clause=memory.peaks,stream.accumulation")
 
@@ -74,7 +108,10 @@ def folder(tmp_path):
 
 def test_calls_that_name_cuda_reach_the_simulator(folder):
     run = run_pytest(folder, "test_calls.py", "--fsdp-impl=library.py:With", "--fsdp-device=sim")
-    assert run.statuses == {"test_calls[w2]": "passed"}, run.output
+    assert run.statuses == {
+        "test_calls[w2]": "passed",
+        "test_calls_that_do_not_name_it[w2]": "passed",
+    }, run.output
     assert run.report["implementation"]["cuda_on_sim"]
     assert "cuda_on_sim: " in run.output
 

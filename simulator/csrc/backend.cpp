@@ -4,6 +4,7 @@
 
 #include "communicator.h"
 #include "host_view.h"
+#include "in_flight.h"
 #include "work.h"
 
 namespace sim {
@@ -70,18 +71,28 @@ class Backend final : public c10d::Backend {
   }
 
   void shutdown() override {
-    comm_->close();
+    comm_->drain();
+    abort();
   }
 
   void abort() override {
     comm_->close();
+    in_flight::forget_finished();
   }
 
-  WorkPtr barrier(const c10d::BarrierOptions& /*options*/) override {
+  WorkPtr barrier(const c10d::BarrierOptions& options) override {
     const c10::Stream stream = current_stream(resolve_device());
-    comm_->exchange("barrier", -1, Tensors(size_), Tensors(size_));
-    host_waits(record_event(stream));
-    return c10::make_intrusive<Work>(rank_, OpType::BARRIER, stream, Tensors(), Tensors());
+    comm_->exchange({"barrier", -1, options.asyncOp}, Tensors(size_), Tensors(size_));
+    Remainder rest = rest_of_last_round({});
+    rest.finish = [finish = rest.finish, before = record_event(stream)] {
+      finish();
+      host_waits(before);
+    };
+    if (!options.asyncOp) {
+      rest.finish();
+    }
+    return c10::make_intrusive<Work>(rank_, OpType::BARRIER, stream, Tensors(), Tensors(),
+                                     std::move(rest));
   }
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
@@ -89,7 +100,7 @@ class Backend final : public c10d::Backend {
     const int64_t root = checked_rank(options.rootRank);
     const bool is_root = root == rank_;
     Call call(*this, tensor, options.asyncOp);
-    comm_->exchange(rooted("broadcast", tensor, root), call.device(),
+    comm_->exchange(call.info(rooted("broadcast", tensor, root)),
                     is_root ? for_all(call.read(tensor)) : Tensors(size_),
                     is_root ? Tensors(size_) : for_one(root, call.write(tensor)));
     return call.finish(OpType::BROADCAST, tensors);
@@ -109,7 +120,7 @@ class Backend final : public c10d::Backend {
     const at::Tensor& tensor = contiguous(only(tensors));
     const int64_t root = checked_rank(options.rootRank);
     Call call(*this, tensor, options.asyncOp);
-    comm_->reduce(rooted("reduce", tensor, root), call.device(), for_one(root, call.read(tensor)),
+    comm_->reduce(call.info(rooted("reduce", tensor, root)), for_one(root, call.read(tensor)),
                   root == rank_ ? call.write(tensor) : at::Tensor(), options.reduceOp);
     return call.finish(OpType::REDUCE, tensors);
   }
@@ -119,7 +130,7 @@ class Backend final : public c10d::Backend {
     const at::Tensor& input = contiguous(only(inputs));
     const Tensors& outputs = one_per_rank(only(lists), input);
     Call call(*this, input, options.asyncOp);
-    comm_->exchange("all_gather", call.device(), for_all(call.read(input)), call.write(outputs));
+    comm_->exchange(call.info("all_gather"), for_all(call.read(input)), call.write(outputs));
     return call.finish(OpType::ALLGATHER, outputs);
   }
 
@@ -141,7 +152,7 @@ class Backend final : public c10d::Backend {
     for (at::Tensor& piece : pieces) {
       piece = piece.contiguous();
     }
-    comm_->reduce("reduce_scatter", call.device(), pieces, call.write(output), options.reduceOp);
+    comm_->reduce(call.info("reduce_scatter"), pieces, call.write(output), options.reduceOp);
     return call.finish(OpType::REDUCE_SCATTER, outputs);
   }
 
@@ -161,7 +172,7 @@ class Backend final : public c10d::Backend {
     const int64_t root = checked_rank(options.rootRank);
     const Tensors outputs = root == rank_ ? one_per_rank(only(lists), input) : Tensors();
     Call call(*this, input, options.asyncOp);
-    comm_->exchange(rooted("gather", input, root), call.device(), for_one(root, call.read(input)),
+    comm_->exchange(call.info(rooted("gather", input, root)), for_one(root, call.read(input)),
                     root == rank_ ? call.write(outputs) : Tensors(size_));
     return call.finish(OpType::GATHER, outputs);
   }
@@ -171,7 +182,7 @@ class Backend final : public c10d::Backend {
     const at::Tensor& output = contiguous(only(outputs));
     const int64_t root = checked_rank(options.rootRank);
     Call call(*this, output, options.asyncOp);
-    comm_->exchange(rooted("scatter", output, root), call.device(),
+    comm_->exchange(call.info(rooted("scatter", output, root)),
                     root == rank_ ? call.read(one_per_rank(only(lists), output)) : Tensors(size_),
                     for_one(root, call.write(output)));
     return call.finish(OpType::SCATTER, outputs);
@@ -183,7 +194,7 @@ class Backend final : public c10d::Backend {
     c10d::checkSplitSizes(input_rows, contiguous(input), size_);
     c10d::checkSplitSizes(output_rows, contiguous(output), size_);
     Call call(*this, input, options.asyncOp);
-    comm_->exchange("all_to_all", call.device(), split_rows(call.read(input), input_rows),
+    comm_->exchange(call.info("all_to_all"), split_rows(call.read(input), input_rows),
                     split_rows(call.write(output), output_rows));
     return call.finish(OpType::ALLTOALL_BASE, {output});
   }
@@ -191,7 +202,7 @@ class Backend final : public c10d::Backend {
   WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
                    const c10d::AllToAllOptions& options) override {
     Call call(*this, inputs.at(0), options.asyncOp);
-    comm_->exchange("all_to_all", call.device(),
+    comm_->exchange(call.info("all_to_all"),
                     call.read(contiguous(one_per_rank(inputs, inputs[0]))),
                     call.write(contiguous(one_per_rank(outputs, inputs[0]))));
     return call.finish(OpType::ALLTOALL, outputs);
@@ -253,8 +264,8 @@ class Backend final : public c10d::Backend {
       on_stream_.emplace(stream);
     }
 
-    int device() const {
-      return on_stream_->current_device().index();
+    RoundInfo info(std::string label) const {
+      return {std::move(label), on_stream_->current_device().index(), async_};
     }
 
     at::Tensor read(const at::Tensor& tensor) {
@@ -263,7 +274,9 @@ class Backend final : public c10d::Backend {
     }
 
     at::Tensor write(const at::Tensor& tensor) {
-      return open(tensor, Access::kWrite);
+      at::Tensor host = open(tensor, Access::kWrite);
+      written_.emplace_back(tensor);
+      return host;
     }
 
     Tensors read(const Tensors& tensors) {
@@ -275,6 +288,9 @@ class Backend final : public c10d::Backend {
     }
 
     WorkPtr finish(OpType type, Tensors outputs, Remainder remainder = {}) {
+      if (async_ && !remainder.finish) {
+        remainder = backend_.rest_of_last_round(std::move(written_));
+      }
       WorkPtr work = c10::make_intrusive<Work>(backend_.rank_, type, on_stream_->current_stream(),
                                                std::move(inputs_), std::move(outputs),
                                                std::move(remainder));
@@ -295,14 +311,25 @@ class Backend final : public c10d::Backend {
     std::optional<c10::StreamGuard> on_stream_;
     HostView view_;
     Tensors inputs_;
+    std::vector<in_flight::Span> written_;
   };
+
+  Remainder rest_of_last_round(std::vector<in_flight::Span> written) {
+    const uint64_t round = comm_->last_round();
+    in_flight::add(comm_, round, std::move(written));
+    const auto finish = [round, comm = comm_] {
+      comm->finish(round);
+      in_flight::forget_finished();
+    };
+    return {[round, comm = comm_] { return comm->can_finish(round); }, finish, /*is_round=*/true};
+  }
 
   WorkPtr all_reduce_each(const Tensors& tensors, const c10d::AllreduceOptions& options) {
     check_same_dtype(contiguous(tensors), tensors.at(0));
     Call call(*this, tensors[0], options.asyncOp);
     for (const at::Tensor& tensor : tensors) {
       const at::Tensor host = call.write(tensor);
-      comm_->reduce(sized("all_reduce", tensor), call.device(), for_all(host), host,
+      comm_->reduce(call.info(sized("all_reduce", tensor)), for_all(host), host,
                     options.reduceOp);
     }
     return call.finish(OpType::ALLREDUCE, tensors);
@@ -313,7 +340,7 @@ class Backend final : public c10d::Backend {
     Call call(*this, inputs.at(0), options.asyncOp);
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Tensors slots = split_evenly(call.write(outputs.at(i)), inputs[i]);
-      comm_->exchange(sized("all_gather", inputs[i]), call.device(), for_all(call.read(inputs[i])),
+      comm_->exchange(call.info(sized("all_gather", inputs[i])), for_all(call.read(inputs[i])),
                       slots);
     }
     return call.finish(OpType::_ALLGATHER_BASE, outputs);
@@ -324,7 +351,7 @@ class Backend final : public c10d::Backend {
     Call call(*this, inputs.at(0), options.asyncOp);
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Tensors pieces = split_evenly(call.read(inputs[i]), outputs.at(i));
-      comm_->reduce(sized("reduce_scatter", inputs[i]), call.device(), pieces,
+      comm_->reduce(call.info(sized("reduce_scatter", inputs[i])), pieces,
                     call.write(outputs[i]), options.reduceOp);
     }
     return call.finish(OpType::_REDUCE_SCATTER_BASE, outputs);

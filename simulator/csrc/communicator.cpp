@@ -4,6 +4,7 @@
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/minimum.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <c10/util/ScopeExit.h>
 
 #include <cstring>
 
@@ -67,8 +68,8 @@ at::Tensor scale_factor(const ReduceOp& op, c10::ScalarType dtype, size_t ranks)
   return at::scalar_tensor(view.to_host(factor->tensor_factor, Access::kRead).item(), dtype);
 }
 
-at::Tensor combine(const at::Tensor& left, const at::Tensor& right, const ReduceOp& op) {
-  switch (op.op_) {
+at::Tensor combine(const at::Tensor& left, const at::Tensor& right, ReduceOp::RedOpType kind) {
+  switch (kind) {
     case ReduceOp::MIN:
       return at::minimum(left, right);
     case ReduceOp::MAX:
@@ -80,21 +81,95 @@ at::Tensor combine(const at::Tensor& left, const at::Tensor& right, const Reduce
   }
 }
 
+// Like NCCL, takes ranks with different values of this variable to be on different machines.
+uint64_t claimed_host() {
+  const char* name = std::getenv("NCCL_HOSTID");
+  return std::hash<std::string>()(name != nullptr ? name : "");
+}
+
 } // namespace
 
 Communicator::Communicator(int rank, c10::IntArrayRef sockets, std::chrono::milliseconds timeout)
-    : rank_(rank), timeout_(timeout), wire_(sockets), mailboxes_(sockets.size()) {}
+    : rank_(rank),
+      host_(claimed_host()),
+      timeout_(timeout),
+      wire_(sockets),
+      mailboxes_(sockets.size()) {}
 
-std::vector<at::Tensor> Communicator::round(const std::string& label, int device,
-                                            at::TensorList sends) {
-  const auto lock = lock_open();
-  const Deadline until = deadline();
-  const std::string numbered = "collective " + std::to_string(++rounds_) + ", " + label;
-  const int size = static_cast<int>(sends.size());
-  for (int rank = 0; rank < size; ++rank) {
-    wire_.post(rank, kCollectiveLane, {numbered, device, pack(sends[rank])});
+Communicator::Turn::Turn(Communicator& comm) : lock_(comm.mutex_), wire_(comm.wire_) {
+  TORCH_CHECK_WITH(DistBackendError, !comm.closed_, "this process group was destroyed");
+  wire_.stop_background();
+}
+
+Communicator::Turn::~Turn() {
+  wire_.start_background();
+}
+
+void Communicator::begin(const RoundInfo& info, at::TensorList sends, Delivery deliver) {
+  const Turn turn(*this);
+  const std::string numbered = "collective " + std::to_string(++begun_) + ", " + info.label;
+  at::Tensor payload;
+  for (size_t rank = 0; rank < sends.size(); ++rank) {
+    if (rank == 0 || !sends[rank].is_same(sends[rank - 1])) {
+      payload = pack(sends[rank]);
+      payload = info.async && payload.defined() ? payload.clone() : payload;
+    }
+    wire_.post(static_cast<int>(rank), kCollectiveLane, {numbered, info.device, payload, host_});
   }
-  wire_.flush(until);
+  open_.push_back({numbered, info.device, std::move(deliver)});
+  if (!info.async) {
+    try {
+      wire_.flush(deadline());
+      finish_through(begun_);
+    } catch (...) {
+      open_.clear(); // nothing keeps this round's outputs alive
+      ended_ = begun_.load();
+      throw;
+    }
+  }
+}
+
+uint64_t Communicator::last_round() const {
+  return begun_;
+}
+
+bool Communicator::is_over(uint64_t round) const {
+  return closed_ || round <= ended_;
+}
+
+bool Communicator::can_finish(uint64_t round) {
+  if (is_over(round)) {
+    return true;
+  }
+  const Turn turn(*this);
+  for (int rank = 0; rank < std::ssize(mailboxes_) && round > ended_; ++rank) {
+    if (!wire_.has(rank, kCollectiveLane, round - ended_)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void Communicator::finish(uint64_t round) {
+  if (round > ended_) {
+    const HostView plain_operators;
+    const Turn turn(*this);
+    finish_through(round);
+  }
+}
+
+void Communicator::finish_through(uint64_t round) {
+  while (ended_ < round) {
+    const Round first = std::move(open_.front());
+    open_.pop_front();
+    const auto count = c10::make_scope_exit([this] { ++ended_; });
+    first.deliver(take_payloads(first));
+  }
+}
+
+std::vector<at::Tensor> Communicator::take_payloads(const Round& round) {
+  const Deadline until = deadline();
+  const int size = static_cast<int>(mailboxes_.size());
   std::vector<Message> messages;
   for (int rank = 0; rank < size; ++rank) {
     messages.push_back(wire_.take(rank, kCollectiveLane, until));
@@ -102,44 +177,46 @@ std::vector<at::Tensor> Communicator::round(const std::string& label, int device
 
   std::vector<at::Tensor> payloads;
   for (int rank = 0; rank < size; ++rank) {
-    TORCH_CHECK_WITH(DistBackendError, messages[rank].label == numbered,
-                     "Mismatched collectives: rank ", rank_, " of the group is in ", numbered,
-                     ", but rank ", rank, " is in ", messages[rank].label);
-    for (int other = 0; other < rank && device >= 0; ++other) {
-      TORCH_CHECK_WITH(DistBackendError, messages[other].device != messages[rank].device,
+    Message& message = messages[rank];
+    TORCH_CHECK_WITH(DistBackendError, message.label == round.label,
+                     "Mismatched collectives: rank ", rank_, " of the group is in ", round.label,
+                     ", but rank ", rank, " is in ", message.label);
+    for (int other = 0; other < rank && round.device >= 0; ++other) {
+      TORCH_CHECK_WITH(DistBackendError,
+                       messages[other].device != message.device || messages[other].host != message.host,
                        "Duplicate device: ranks ", other, " and ", rank,
-                       " of the group both use sim:", messages[rank].device);
+                       " of the group both use sim:", message.device);
     }
-    payloads.push_back(std::move(messages[rank].payload));
+    payloads.push_back(std::move(message.payload));
   }
   return payloads;
 }
 
-void Communicator::exchange(const std::string& label, int device, at::TensorList sends,
-                            at::TensorList receives) {
-  const std::vector<at::Tensor> payloads = round(label, device, sends);
-  const int size = static_cast<int>(payloads.size());
-  // This rank's own payload may lie in another rank's output, so it goes first.
-  for (int step = 0; step < size; ++step) {
-    const int rank = (rank_ + step) % size;
-    const at::Tensor& output = receives[rank];
-    if (!output.defined()) {
-      continue;
+void Communicator::exchange(const RoundInfo& info, at::TensorList sends, at::TensorList receives) {
+  begin(info, sends, [own = rank_, receives = receives.vec()](const auto& payloads) {
+    const int size = static_cast<int>(payloads.size());
+    // This rank's own payload may lie in another rank's output, so it goes first.
+    for (int step = 0; step < size; ++step) {
+      const int rank = (own + step) % size;
+      const at::Tensor& output = receives[rank];
+      if (!output.defined()) {
+        continue;
+      }
+      const at::Tensor values = unpack(payloads[rank], output, rank);
+      if (output.is_non_overlapping_and_dense() && output.numel() > 0) {
+        std::memmove(output.data_ptr(), values.const_data_ptr(), output.nbytes());
+      } else {
+        output.copy_(values);
+      }
     }
-    const at::Tensor values = unpack(payloads[rank], output, rank);
-    if (output.is_non_overlapping_and_dense() && output.numel() > 0) {
-      std::memmove(output.data_ptr(), values.const_data_ptr(), output.nbytes());
-    } else {
-      output.copy_(values);
-    }
-  }
+  });
 }
 
-void Communicator::reduce(const std::string& label, int device, at::TensorList sends,
-                          const at::Tensor& output, const ReduceOp& op) {
+void Communicator::reduce(RoundInfo info, at::TensorList sends, const at::Tensor& output,
+                          const ReduceOp& op) {
   const auto first = std::find_if(sends.begin(), sends.end(), std::mem_fn(&at::Tensor::defined));
   const c10::ScalarType dtype = first->scalar_type();
-  const std::string full_label = label + ", " + describe(op, dtype);
+  info.label += ", " + describe(op, dtype);
   std::vector<at::Tensor> scaled = sends.vec();
   if (const at::Tensor factor = scale_factor(op, dtype, sends.size()); factor.defined()) {
     for (at::Tensor& tensor : scaled) {
@@ -147,44 +224,45 @@ void Communicator::reduce(const std::string& label, int device, at::TensorList s
     }
   }
 
-  const std::vector<at::Tensor> payloads = round(full_label, device, scaled);
-  if (!output.defined()) {
-    return;
-  }
-  const at::Tensor flat = in_memory_order(output);
-  at::Tensor result = unpack(payloads[0], flat, 0);
-  for (size_t rank = 1; rank < payloads.size(); ++rank) {
-    result = combine(result, unpack(payloads[rank], flat, static_cast<int>(rank)), op);
-  }
-  if (op.op_ == ReduceOp::AVG && !c10::isFloatingType(dtype)) {
-    result = result.div(static_cast<int64_t>(payloads.size()), "trunc");
-  }
-  flat.copy_(result);
+  begin(info, scaled, [output, dtype, kind = op.op_](const auto& payloads) {
+    if (!output.defined()) {
+      return;
+    }
+    const at::Tensor flat = in_memory_order(output);
+    at::Tensor result = unpack(payloads[0], flat, 0);
+    for (size_t rank = 1; rank < payloads.size(); ++rank) {
+      result = combine(result, unpack(payloads[rank], flat, static_cast<int>(rank)), kind);
+    }
+    if (kind == ReduceOp::AVG && !c10::isFloatingType(dtype)) {
+      result = result.div(static_cast<int64_t>(payloads.size()), "trunc");
+    }
+    flat.copy_(result);
+  });
 }
 
 void Communicator::send(int rank, const at::Tensor& tensor) {
-  const auto lock = lock_open();
+  const Turn turn(*this);
   wire_.post(rank, kPointToPointLane, {"send", -1, in_memory_order(tensor).clone()});
 }
 
 void Communicator::finish_sends() {
-  const auto lock = lock_open();
+  const Turn turn(*this);
   wire_.flush(deadline());
 }
 
 uint64_t Communicator::next_ticket(int rank) {
-  const auto lock = lock_open();
+  const Turn turn(*this);
   return mailboxes_.at(rank).issued++;
 }
 
 bool Communicator::has_arrived(int rank, uint64_t ticket) {
-  const auto lock = lock_open();
+  const Turn turn(*this);
   const uint64_t taken = mailboxes_[rank].taken;
   return ticket < taken || wire_.has(rank, kPointToPointLane, ticket - taken + 1);
 }
 
 void Communicator::receive(int rank, uint64_t ticket, const at::Tensor& output) {
-  const auto lock = lock_open();
+  const Turn turn(*this);
   const Deadline until = deadline();
   Mailbox& mailbox = mailboxes_[rank];
   for (; mailbox.taken <= ticket; ++mailbox.taken) {
@@ -199,6 +277,15 @@ void Communicator::set_timeout(std::chrono::milliseconds timeout) {
   timeout_ = timeout;
 }
 
+void Communicator::drain() {
+  try {
+    finish(begun_);
+    finish_sends();
+  } catch (const c10::DistError&) {
+    // The group is being destroyed, so nobody is left to tell.
+  }
+}
+
 void Communicator::close() {
   if (closed_.exchange(true)) {
     return;
@@ -209,12 +296,7 @@ void Communicator::close() {
     lock.lock();
   }
   wire_.close();
-}
-
-std::unique_lock<std::mutex> Communicator::lock_open() {
-  std::unique_lock lock(mutex_);
-  TORCH_CHECK_WITH(DistBackendError, !closed_, "this process group was destroyed");
-  return lock;
+  open_.clear();
 }
 
 Deadline Communicator::deadline() const {

@@ -5,6 +5,9 @@
 #include <array>
 #include <atomic>
 
+#include "in_flight.h"
+#include "memory.h"
+
 namespace sim {
 namespace {
 
@@ -110,7 +113,7 @@ struct DeviceGuardImpl final : c10::impl::DeviceGuardImplInterface {
 
   // Autograd calls this for a gradient that passes from one stream to another.
   void recordDataPtrOnStream(const c10::DataPtr& memory, const c10::Stream& stream) const override {
-    races::used_on(memory.get(), stream);
+    device_allocator()->recordStream(memory, stream);
   }
 
   double elapsedTime(void* start, void* end, const c10::DeviceIndex /*index*/) const override {
@@ -153,17 +156,20 @@ Event record_event(c10::Stream stream) {
   return Event{stream, std::chrono::steady_clock::now(), races::moment_of(stream)};
 }
 
-// Whatever is waited for has already happened, so a wait matters to the race checker alone.
+// Kernels have already run, so a stream's wait matters to the race checker alone.
 void stream_waits(c10::Stream stream, const Event& event) {
   races::stream_learns(stream, event.moment);
 }
 
 void host_waits(const Event& event) {
   races::host_learns(event.moment);
+  allocator_learns_of_wait(event.stream.device());
 }
 
 void host_waits(c10::Device device) {
+  in_flight::finish_all();
   races::host_learns(device);
+  allocator_learns_of_wait(device);
 }
 
 } // namespace sim

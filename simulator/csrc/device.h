@@ -1,7 +1,8 @@
 // Devices, streams and events.
 //
-// Every operation has finished when its call returns, so nothing here ever blocks. Streams and
-// events still have identities, and all ordering between them goes through the functions below.
+// Every kernel has finished when its call returns, so only a wait for a whole device can block, on
+// asynchronous collectives. Streams and events still have identities, and all ordering between
+// them goes through the functions below.
 #pragma once
 
 #include <c10/core/Device.h>

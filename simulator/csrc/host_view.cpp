@@ -4,6 +4,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "in_flight.h"
 #include "memory.h"
 
 namespace sim {
@@ -60,6 +61,7 @@ at::Tensor HostView::to_host(const at::Tensor& tensor, Access access) {
   if (!tensor.is_privateuseone()) {
     return tensor;
   }
+  in_flight::finish_writes_to(tensor);
   operation_.touch(tensor, access, tensor.device());
   for (TensorPair& pair : tensors_) {
     if (pair.device.is_same(tensor)) {

@@ -66,7 +66,10 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 };
 
-void install(int64_t count) {
+void install(int64_t count, bool caching_allocator) {
+  if (caching_allocator) {
+    model_caching_allocator();
+  }
   register_devices(static_cast<int>(count));
   c10::SetAllocator(kSim, device_allocator());
   at::RegisterPrivateUse1HooksInterface(new Hooks());
@@ -81,6 +84,7 @@ at::Generator generator_of(int64_t index) {
 
 TORCH_LIBRARY_FRAGMENT(fsdp_sim, library) {
   library.def("install", install);
+  library.def("has_caching_allocator", has_caching_allocator);
   library.def("default_generator", generator_of);
 }
 

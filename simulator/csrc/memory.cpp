@@ -8,6 +8,7 @@
 #include <map>
 #include <mutex>
 
+#include "block_cache.h"
 #include "device.h"
 
 namespace sim {
@@ -20,6 +21,7 @@ constexpr int kUnwritten = 0xFF;
 struct Block {
   c10::Storage host;
   c10::DeviceIndex device;
+  BlockCache::Address cached = 0;
 };
 
 class DeviceMemory final : public c10::DeviceAllocator {
@@ -45,10 +47,37 @@ class DeviceMemory final : public c10::DeviceAllocator {
     void* address = host.mutable_data();
     races::allocated(address, device);
     const std::lock_guard lock(mutex_);
-    Usage& usage = usage_[device.index()];
-    usage.bytes.increase(host.nbytes());
-    usage.blocks.increase(1);
-    return c10::DataPtr(address, new Block{std::move(host), device.index()}, &release, device);
+    auto* block = new Block{std::move(host), device.index()};
+    const size_t size = block->host.nbytes();
+    if (caches_.empty()) {
+      usage_[block->device].reserve(size);
+      usage_[block->device].allocate(size, size);
+    } else {
+      block->cached = caches_[block->device].allocate(size, current_stream(device).id());
+    }
+    return c10::DataPtr(address, block, &release, device);
+  }
+
+  // Call this before the first allocation.
+  void use_caches() {
+    for (Usage& usage : usage_) {
+      caches_.emplace_back(usage);
+    }
+  }
+
+  bool has_caches() const {
+    return !caches_.empty();
+  }
+
+  void host_waited(c10::Device device) {
+    if (!caches_.empty()) {
+      const std::lock_guard lock(mutex_);
+      caches_[device.index()].host_waited();
+    }
+  }
+
+  static Block* block_of(const c10::DataPtr& memory) {
+    return memory.cast_context<Block>(&release);
   }
 
   void copy_data(void* destination, const void* source, size_t size) const override {
@@ -59,11 +88,19 @@ class DeviceMemory final : public c10::DeviceAllocator {
     return true;
   }
 
-  // Freed memory goes straight back to the host: there is no cache.
-  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    const std::lock_guard lock(mutex_);
+    for (BlockCache& cache : caches_) {
+      cache.empty();
+    }
+  }
 
   void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
     races::used_on(memory.get(), stream);
+    if (const Block* block = block_of(memory); block != nullptr && !caches_.empty()) {
+      const std::lock_guard lock(mutex_);
+      caches_[block->device].record_stream(block->cached, stream.id());
+    }
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
@@ -71,30 +108,27 @@ class DeviceMemory final : public c10::DeviceAllocator {
     const Usage& usage = usage_of(index);
     constexpr auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocation[all] = stats.active[all] = stats.segment[all] = usage.blocks;
-    stats.allocated_bytes[all] = stats.active_bytes[all] = usage.bytes;
-    stats.requested_bytes[all] = stats.reserved_bytes[all] = usage.bytes;
+    stats.allocation[all] = usage.allocations;
+    stats.allocated_bytes[all] = usage.allocated_bytes;
+    stats.active[all] = usage.active;
+    stats.active_bytes[all] = usage.active_bytes;
+    stats.requested_bytes[all] = usage.requested_bytes;
+    stats.segment[all] = usage.segments;
+    stats.reserved_bytes[all] = usage.reserved_bytes;
     return stats;
   }
 
   void resetAccumulatedStats(c10::DeviceIndex index) override {
     const std::lock_guard lock(mutex_);
-    usage_of(index).bytes.reset_accumulated();
-    usage_of(index).blocks.reset_accumulated();
+    usage_of(index).each(&Usage::Stat::reset_accumulated);
   }
 
   void resetPeakStats(c10::DeviceIndex index) override {
     const std::lock_guard lock(mutex_);
-    usage_of(index).bytes.reset_peak();
-    usage_of(index).blocks.reset_peak();
+    usage_of(index).each(&Usage::Stat::reset_peak);
   }
 
  private:
-  struct Usage {
-    c10::CachingAllocator::Stat bytes;
-    c10::CachingAllocator::Stat blocks;
-  };
-
   Usage& usage_of(c10::DeviceIndex index) {
     return usage_[resolve_device(index).index()];
   }
@@ -103,13 +137,20 @@ class DeviceMemory final : public c10::DeviceAllocator {
     const std::unique_ptr<Block> block(static_cast<Block*>(context));
     races::freed(block->host.data());
     const std::lock_guard lock(get().mutex_);
-    Usage& usage = get().usage_[block->device];
-    usage.bytes.decrease(block->host.nbytes());
-    usage.blocks.decrease(1);
+    if (get().caches_.empty()) {
+      const size_t size = block->host.nbytes();
+      Usage& usage = get().usage_[block->device];
+      usage.free(size);
+      usage.deactivate(size, size);
+      usage.release(size);
+    } else {
+      get().caches_[block->device].free(block->cached);
+    }
   }
 
   std::mutex mutex_;
   std::array<Usage, kMaxDevices> usage_{};
+  std::vector<BlockCache> caches_; // one for each device, or none if counts are exact
 };
 
 class PinnedMemory final : public c10::Allocator {
@@ -159,6 +200,23 @@ c10::DeviceAllocator* device_allocator() {
 
 c10::DataPtr adopt_memory(c10::Storage host, c10::Device device) {
   return DeviceMemory::get().adopt(std::move(host), device);
+}
+
+void model_caching_allocator() {
+  DeviceMemory::get().use_caches();
+}
+
+bool has_caching_allocator() {
+  return DeviceMemory::get().has_caches();
+}
+
+void allocator_learns_of_wait(c10::Device device) {
+  DeviceMemory::get().host_waited(device);
+}
+
+c10::Storage memory_behind(const c10::Storage& storage) {
+  const Block* block = DeviceMemory::block_of(storage.data_ptr());
+  return block != nullptr ? block->host : storage;
 }
 
 c10::Allocator* pinned_allocator() {

@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <poll.h>
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -37,7 +38,34 @@ void Wire::hang_up() {
   }
 }
 
+void Wire::start_background() {
+  stop_ = has_outgoing() ? ::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK) : -1;
+  if (stop_ < 0) {
+    return;
+  }
+  background_ = std::thread([this] {
+    for (eventfd_t stopped = 0; has_outgoing() && ::eventfd_read(stop_, &stopped) != 0;) {
+      serve(-1);
+    }
+  });
+}
+
+void Wire::stop_background() {
+  if (background_.joinable()) {
+    ::eventfd_write(stop_, 1);
+    background_.join();
+    ::close(std::exchange(stop_, -1));
+  }
+}
+
+bool Wire::has_outgoing() const {
+  return std::ranges::any_of(peers_, [](const Peer& peer) {
+    return !peer.gone && !peer.outgoing.empty();
+  });
+}
+
 void Wire::close() {
+  stop_background();
   for (Peer& peer : peers_) {
     if (peer.socket >= 0) {
       ::close(peer.socket);
@@ -54,8 +82,8 @@ void Wire::post(int rank, Lane lane, Message message) {
     return;
   }
   Transfer& transfer = peer.outgoing.emplace_back();
-  transfer.header = {message.payload.defined() ? message.payload.nbytes() : 0, message.device, lane,
-                     {}};
+  transfer.header = {message.payload.defined() ? message.payload.nbytes() : 0, message.host,
+                     message.device, lane, {}};
   message.label.copy(transfer.header.label.data(), transfer.header.label.size() - 1);
   transfer.payload = std::move(message.payload);
   write_some(peer);
@@ -141,14 +169,13 @@ void Wire::read_some(Peer& peer) {
       transfer.payload = at::detail::empty_cpu({static_cast<int64_t>(header.size)}, c10::kByte);
     }
     if (transfer.done >= sizeof(Header) && transfer.done == sizeof(Header) + header.size) {
-      Message message{header.label.data(), header.device, transfer.payload};
+      Message message{header.label.data(), header.device, transfer.payload, header.host};
       peer.arrived.at(header.lane).push_back(std::move(message));
       transfer = Transfer();
     }
   }
 }
 
-// Sleeps until some socket is ready, and serves those that are.
 void Wire::wait_for(int rank, Deadline deadline) {
   TORCH_CHECK_WITH(DistNetworkError, !peers_[rank].gone, "Connection closed by peer: rank ", rank,
                    " of the group has exited or destroyed it");
@@ -156,14 +183,18 @@ void Wire::wait_for(int rank, Deadline deadline) {
       std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
   TORCH_CHECK_WITH(DistBackendError, left.count() > 0, "Timed out waiting for rank ", rank,
                    " of the group");
+  serve(static_cast<int>(std::min<int64_t>(left.count(), INT_MAX)));
+}
 
+// Sleeps until some socket is ready, and serves those that are.
+void Wire::serve(int milliseconds) {
   c10::SmallVector<pollfd, 8> watched;
   for (const Peer& peer : peers_) {
     const short events = peer.outgoing.empty() ? POLLIN : POLLIN | POLLOUT;
     watched.push_back({peer.gone ? -1 : peer.socket, events, 0});
   }
-  const int64_t milliseconds = std::min<int64_t>(left.count(), INT_MAX);
-  ::poll(watched.data(), watched.size(), static_cast<int>(milliseconds));
+  watched.push_back({stop_, POLLIN, 0});
+  ::poll(watched.data(), watched.size(), milliseconds);
   for (size_t i = 0; i < peers_.size(); ++i) {
     if (watched[i].revents != 0) {
       write_some(peers_[i]);

@@ -1,7 +1,8 @@
 // Messages between the ranks of one group, over sockets that are already connected.
 //
-// There is no thread: bytes move while a caller waits in `take` or `flush`. Both read and write
-// on every socket, so ranks that send each other large messages do not deadlock.
+// Bytes move while a caller waits in `take` or `flush`. Both read and write on every socket, so
+// ranks that send each other large messages do not deadlock. There is a thread only while a caller
+// has left with more to send than the sockets take.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,6 +11,7 @@
 #include <chrono>
 #include <deque>
 #include <string>
+#include <thread>
 #include <vector>
 
 namespace sim {
@@ -23,6 +25,7 @@ struct Message {
   std::string label; // what the sender is doing
   int device = -1; // the sender's device index, if it has one
   at::Tensor payload; // on the host and contiguous; arrives as bytes
+  uint64_t host = 0; // the machine that the sender claims to be on
 };
 
 class Wire {
@@ -40,6 +43,10 @@ class Wire {
   bool has(int rank, Lane lane, size_t count);
   Message take(int rank, Lane lane, Deadline deadline);
 
+  // Between these two calls the posted messages go on leaving. Only `hang_up` may be called then.
+  void start_background();
+  void stop_background();
+
   // Makes all waiting fail, here and on the other ranks. May be called while another thread waits.
   void hang_up();
   void close();
@@ -47,6 +54,7 @@ class Wire {
  private:
   struct Header {
     uint64_t size;
+    uint64_t host;
     int32_t device;
     uint32_t lane;
     std::array<char, 112> label;
@@ -67,8 +75,12 @@ class Wire {
   static void write_some(Peer& peer);
   static void read_some(Peer& peer);
   void wait_for(int rank, Deadline deadline);
+  bool has_outgoing() const;
+  void serve(int milliseconds);
 
   std::vector<Peer> peers_;
+  std::thread background_;
+  int stop_ = -1; // an eventfd, while the thread runs
 };
 
 } // namespace sim

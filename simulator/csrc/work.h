@@ -11,10 +11,13 @@
 
 namespace sim {
 
-// The part of an operation that is left when its call returns. Only sends and receives have one.
+// The part of an operation that is left when its call returns.
 struct Remainder {
   std::function<bool()> is_ready;
   std::function<void()> finish;
+  // A collective has its place in the stream from the start, and whatever touches its results
+  // finishes it. A receive has neither.
+  bool is_round = false;
 };
 
 class Work final : public c10d::Work {
@@ -59,7 +62,9 @@ class Work final : public c10d::Work {
   }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    settle();
+    if (!remainder_.is_round) {
+      settle();
+    }
     auto future = c10::make_intrusive<c10::ivalue::Future>(
         c10::ListType::ofTensors(), std::vector<c10::Device>{stream_.device()});
     const c10::StreamGuard on_stream(stream_);
@@ -72,8 +77,9 @@ class Work final : public c10d::Work {
     if (remainder_.finish) {
       const c10::StreamGuard on_stream(stream_);
       remainder_.finish();
-      remainder_ = {};
-      done_ = record_event(stream_);
+      if (!std::exchange(remainder_, {}).is_round) {
+        done_ = record_event(stream_);
+      }
     }
   }
 

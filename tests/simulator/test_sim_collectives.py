@@ -129,6 +129,45 @@ def test_work_and_future(rank):
     assert_close([tensor.cpu(), doubled.wait().cpu() / 2], [everyone().sum(0)] * 2)
 
 
+@pytest.mark.parametrize("size", [6, 2_000_000])
+def test_asynchronous_calls_may_cross_over_groups(rank, size):
+    groups, tensors = [dist.new_group(), dist.new_group()], mine(rank, size).repeat(2, 1)
+    early = dist.all_reduce(tensors[rank % 2], group=groups[rank % 2], async_op=True)
+    dist.all_reduce(tensors[1 - rank % 2], group=groups[1 - rank % 2])
+    early.wait()
+    assert_close(tensors.cpu(), everyone(size=size).sum(0).repeat(2, 1))
+    for group in groups:
+        dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("size", [6, 2_000_000])
+def test_an_asynchronous_call_returns_and_sends_while_its_rank_is_elsewhere(rank, size):
+    side, tensor = dist.new_group(backend="gloo"), mine(rank, size)
+    if rank == 0:
+        work, arrival = dist.all_reduce(tensor, async_op=True), dist.barrier(async_op=True)
+        assert not work.is_completed()
+        dist.send(mine(rank), 1)
+    elif rank == 1:
+        dist.recv(blank(6), 0)
+    if rank != 0:
+        dist.all_reduce(tensor, async_op=True).wait()
+        arrival = dist.barrier(async_op=True)
+    dist.barrier(side)
+    arrival.wait()
+    assert_close(tensor.cpu(), everyone(size=size).sum(0))
+    dist.destroy_process_group(side)
+
+
+def test_a_result_may_be_read_or_freed_without_a_wait(rank):
+    read, freed = mine(rank), mine(rank, 100_000)
+    dist.all_reduce(freed, async_op=True)
+    freed.untyped_storage().resize_(0)
+    reused = torch.zeros(100_000, device="sim")
+    dist.all_reduce(read, async_op=True)
+    assert_close(read.cpu(), everyone().sum(0))
+    assert not reused.any()
+
+
 def test_functional_collectives(rank):
     world = dist.group.WORLD
     summed = functional.all_reduce(mine(rank), "sum", world)

@@ -33,12 +33,17 @@ AREAS = {
     "hybrid": "Sharding within groups of ranks, and replicating across them.",
     "memory": "The bytes that a rank's device holds. A layer of U bytes has a *share* of U / N. "
     "Each figure is bounded twice: by what one more layer may add, and in all, with a few units to "
-    "spare for what is gathered and being reduced.",
+    "spare for what is gathered and being reduced. For [padding](#terms) a layer may add 3% of U, "
+    "and at most an eighth of a share where no whole copy is allowed. An allocator that rounds may "
+    "add what CUDA's does: 511 bytes to a tensor, and 1 MiB more to one of over 1 MiB.",
     "comm": "The bytes on the wire in one step, for a model of P bytes. All-gathers and broadcasts "
-    "count as *gathered*. Reduce-scatters and reduces count as *reduced*, and all-reduces twice.",
+    "count as *gathered*. Reduce-scatters and reduces count as *reduced*, and all-reduces twice. "
+    "3% of P is allowed for [padding](#terms). Traffic that demonstrably goes around "
+    "`torch.distributed` cannot be counted, and makes these clauses `not-run`.",
     "stream": "Ordering among a device's streams. A *race* is a pair of accesses to one byte, one "
     "a write, that no wait orders, or memory that can be reused while a stream still needs it. "
-    "`sim` checks the ordering; on GPUs, delays make races show as wrong results.",
+    "`sim` checks the ordering; on GPUs, delays make races show as wrong results. A real device "
+    "counts only where a planted race has shown under those delays.",
     "generated": "Models, options and sequences of steps that are drawn at random.",
 }
 """In the specification's order."""

@@ -11,6 +11,7 @@ import pytest
 from fsdp_conformance.harness import specification, starter
 from fsdp_conformance.harness.clauses import SUITES
 from fsdp_conformance.harness.doctor import command as doctor
+from fsdp_conformance.harness.doctor import first_look
 from fsdp_conformance.harness.explain import command as explain
 from fsdp_conformance.harness.report import commands as reports
 from fsdp_conformance.harness.report.model import ReportError
@@ -44,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, text, add_arguments, command in (
         ("new-adapter", "write a starting adapter", starter.add_arguments, starter.new_adapter),
         ("doctor", "check the machine and an adapter", doctor.add_arguments, doctor.doctor),
+        ("first-look", "try new hardware", first_look.add_arguments, first_look.first_look),
         ("fuzz", "search for faults with generated scenarios", fuzz.add_arguments, fuzz.fuzz),
         ("explain", "say where your model's memory goes", explain.add_arguments, explain.explain),
     ):
@@ -51,3 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(command=command)
     reports.add_commands(commands)
     return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
@@ -24,6 +25,18 @@ RaceCheck = simulator.RaceCheck
 
 _NEVER = timedelta(days=1)
 """The harness keeps the deadline, so that no backend's timeout hides the real cause."""
+_CYCLES_A_PRODUCT = 200_000
+"""Roughly, for two matrices of 1024 rows. A planted race shows whether that is enough."""
+
+MISSING_OPERATORS = {
+    ("gloo", "cuda"): frozenset(
+        {
+            *("allgather_coalesced_", "allgather_into_tensor_coalesced_", "allreduce_coalesced_"),
+            *("alltoall_", "send", "recv_", "recv_any_source_"),
+        }
+    )
+}
+"""The `c10d::` operators for which a backend refuses a device's tensors, or crashes on them."""
 
 
 def survey() -> Machine:
@@ -40,8 +53,20 @@ def survey() -> Machine:
     names, model = [f"{kind}-{index}" for index in indices], kind
     if kind == "cuda":
         cards = [torch.cuda.get_device_properties(index) for index in indices]
-        names, model = [f"cuda-{card.uuid}" for card in cards], cards[0].name
+        names, model = _card_names(cards), cards[0].name
     return Machine(kind, names, model, dist.Backend.default_device_backend_map.get(kind), **common)
+
+
+def _card_names(cards: Sequence[Any]) -> list[str]:
+    names = [f"cuda-{card.uuid}" for card in cards]
+    if len(set(names)) == len(names):
+        return names
+    # Some releases of ROCm give every card one UUID, which then tells no machines apart either.
+    buses = [getattr(card, "pci_bus_id", index) for index, card in enumerate(cards)]
+    return [
+        f"cuda-{socket.gethostname()}-{bus}-{buses[:index].count(bus)}"
+        for index, bus in enumerate(buses)
+    ]
 
 
 def vendor_backend() -> str | None:
@@ -83,7 +108,8 @@ def in_bad_fork(target: Target) -> bool:
 
 
 def _install_simulator(target: Target, ranks: int) -> None:
-    simulator.install(Path(target.library), len(target.devices) or max(ranks, SIM_DEVICES))
+    count = len(target.devices) or max(ranks, SIM_DEVICES)
+    simulator.install(Path(target.library), count, caching_allocator=target.caching_allocator)
 
 
 def point_cuda_at_sim(target: Target, most_ranks: int) -> None:
@@ -104,15 +130,9 @@ def join(target: Target, index: int, rank: int, size: int, store: Store) -> torc
     if target.device != "cpu":
         device = torch.device(target.device, index)
         torch.accelerator.set_device_index(index)
-    dist.init_process_group(
-        backend,
-        store=store,
-        rank=rank,
-        world_size=size,
-        timeout=_NEVER,
-        # This makes NCCL connect now, so that its errors are start-up errors.
-        device_id=device if backend == "nccl" else None,
-    )
+    # No `device_id`. With it, ranks outside a new group wait for an NCCL split, which the members
+    # of a gloo group never join.
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
     return device
 
 
@@ -165,9 +185,28 @@ def release_memory(device: torch.device) -> int:
         return 0
     if device.type == "cuda":
         torch._C._cuda_clearCublasWorkspaces()
-    torch.accelerator.empty_cache()
-    torch.accelerator.reset_peak_memory_stats(device)
+    torch.get_device_module(device.type).empty_cache()
+    reset_peak(device)
     return allocated(device)[0]
+
+
+def reset_peak(device: torch.device) -> None:
+    # The memory calls of `torch.accelerator` fail an assertion on some vendors' allocators.
+    torch.get_device_module(device.type).reset_peak_memory_stats(device)
+
+
+def rounds_allocations(device: torch.device) -> bool:
+    """Whether the allocator may count more bytes for a tensor than it has."""
+    return device.type != "cpu" and (device.type != SIM or simulator.has_caching_allocator())
+
+
+def why_unusable(device: torch.device) -> str:
+    """Why this process cannot allocate there: in exclusive-process mode a GPU serves only one."""
+    try:
+        torch.empty(1, device=device)
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return ""
 
 
 def race_checker(device: torch.device) -> AbstractContextManager[simulator.RaceCheck] | None:
@@ -177,5 +216,11 @@ def race_checker(device: torch.device) -> AbstractContextManager[simulator.RaceC
 
 def keep_busy(device: torch.device, cycles: int = 50_000_000) -> None:
     """Delay the current stream. On `sim` and the CPU work ends before its call returns."""
-    if device.type == "cuda":
-        torch.cuda._sleep(cycles)
+    if device.type == "cpu":
+        return
+    if sleep := getattr(torch.get_device_module(device.type), "_sleep", None):
+        sleep(cycles)
+        return
+    square, product = torch.zeros(2, 1024, 1024, device=device)
+    for _ in range(max(1, cycles // _CYCLES_A_PRODUCT)):
+        torch.mm(square, square, out=product)

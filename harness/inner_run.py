@@ -15,6 +15,7 @@ import pytest
 
 from fsdp_conformance.harness.nodes.launch import MARK
 from fsdp_conformance.harness.report.model import Report
+from fsdp_conformance.harness.target import SHARE
 
 _PASSED_ON = ("impl", "device", "backend", "world-size", "timeout", "seed", "expect")
 
@@ -22,7 +23,8 @@ _PASSED_ON = ("impl", "device", "backend", "world-size", "timeout", "seed", "exp
 def passed_on(options: argparse.Namespace) -> list[str]:
     """Those of a command's options that the plugin knows."""
     given = {name: getattr(options, f"fsdp_{name.replace('-', '_')}", None) for name in _PASSED_ON}
-    return [f"--fsdp-{name}={value}" for name, value in given.items() if value is not None]
+    words = [f"--fsdp-{name}={value}" for name, value in given.items() if value is not None]
+    return words + [SHARE] * getattr(options, "fsdp_share_devices", False)
 
 
 class _UsageErrors:

@@ -28,6 +28,8 @@ class Start:
     args: list[str]
     sys_path: list[str]
     scratch: str
+    share_devices: bool
+    caching_allocator: bool
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,11 @@ class Exited:
 
 
 @dataclass(frozen=True)
+class CheckGroup:
+    """All ranks have joined, so try the default group. The answer is `Ready`."""
+
+
+@dataclass(frozen=True)
 class Run:
     """Run a test. The answer is `Done`, after `Ended` if it did not pass."""
 
@@ -137,6 +144,9 @@ class Run:
 @dataclass(frozen=True)
 class Settle:
     """The collective logs agree, so it is safe to wait for the device. The answer is `Ready`."""
+
+    after_failure: bool = False
+    """The rank must also show that the failure has left no trace."""
 
 
 @dataclass(frozen=True)
@@ -168,6 +178,8 @@ class Ended:
     """The adapter refused this combination of options."""
     expected: bool = False
     """The test called `pytest.xfail`, or raised what its `xfail(raises=...)` names."""
+    for_all: bool = False
+    """The machine cannot run the case, whatever the other ranks make of it."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +189,8 @@ class Done:
     snapshots: list[tuple[str, int, str, bool]] = field(default_factory=list)
     """File, line and value of each expecttest snapshot under acceptance, and if it changed."""
     measurements: list[tuple[str, str, int]] = field(default_factory=list)
+    log_is_whole: bool = True
+    """It has issued no collective since `Ended`, when its log was closed."""
 
 
 @dataclass(frozen=True)
@@ -256,7 +270,7 @@ class News:
 
 Message = (
     Start | Collect | Fork | Signal | Progress | Hello | Rejected | Forked | Exited
-    | Run | Settle | Terminal | Ready | Ended | Done | WantsTerminal
+    | CheckGroup | Run | Settle | Terminal | Ready | Ended | Done | WantsTerminal
     | Introduce | Seats | Clear | Forward | ShowStacks | Look | Goodbye | Seen | News
 )  # fmt: skip
 _TYPES = {

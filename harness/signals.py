@@ -23,5 +23,9 @@ class NotRun(Signal):
     """The hardware cannot run the case. An adapter raises it on a device that its library lacks."""
 
 
+class NotRunHere(NotRun):
+    """One rank may find this by itself, and that ends the case on all."""
+
+
 class HarnessError(Signal):
     """The test or the harness is at fault, so the case says nothing about the library."""

@@ -45,6 +45,9 @@ _TERMS = {
     "shard": "The part of a unit's state that one rank keeps. It may be padded, uneven or empty.",
     "flat layout": "A unit's parameters are joined before they are cut. Cutting each parameter "
     "by itself is just as right.",
+    "padding": "Any cut is legal that leaves a rank no more of a parameter than 1 / N of its rows, "
+    "rounded up, then padded to a multiple of 8 elements, and one element more. A clause with a "
+    "bound widens its layers with N until that fits its allowance.",
     "gathered, freed": "Whether a rank holds a unit's whole parameters, or only its shard.",
     "at rest": "Outside forward, backward and any summon, with no backward still to come.",
     "master weights": "The values that the optimizer updates, in the plain model's own dtype.",

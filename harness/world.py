@@ -118,9 +118,12 @@ class World:
         places = self.gather((here, self.device))
         others = [device for host, device in places if host == here and device != self.device]
         if not all(self.gather(bool(others))):
-            others = []
-        if not others:
             raise NotRun("the case needs ranks on two devices of each machine")
+        for problem in filter(None, self.gather(devices.why_unusable(others[0]))):
+            raise NotRun(
+                "the case needs a rank to use another's device, which exclusive-process mode "
+                f"forbids: {problem}"
+            )
         return others[0]
 
     def keep_busy(self) -> None:
@@ -133,6 +136,11 @@ class World:
             return None
         devices.synchronize(self.device)
         return devices.allocated(self.device)[0]
+
+    @property
+    def rounds_allocations(self) -> bool:
+        """Whether the device may count more bytes for a tensor than it has, as CUDA does."""
+        return devices.rounds_allocations(self.device)
 
     def record(self, series: str, figures: Iterable[tuple[str, int]]) -> None:
         """Put labelled counts of bytes into the report."""

@@ -47,6 +47,9 @@ class Tree(ShardedModule):
         # autograd's C++ objects. The garbage collector cannot see that cycle.
         for unit in self.units.values():
             if (flat := unit._flat_param) is not None:
+                # So does the hook that awaits the backward of a forward that had none.
+                for hook in getattr(flat, "_post_backward_hook_state", ())[-1:]:
+                    hook.remove()
                 vars(flat).clear()
 
     def summon(self, request: Summon) -> AbstractContextManager[object]:

@@ -71,7 +71,10 @@ class Sharded(ABC):
         """
 
     def close(self) -> None:  # noqa: B027 - most libraries have nothing to release
-        """Release what garbage collection would not. Called once, after a case that passed."""
+        """Release what garbage collection would not. Called once, after a case that passed.
+
+        After a failure that all ranks lived through it is tried too. What goes wrong then changes
+        no result, and only has the ranks replaced."""
 
     def summon(self, request: Summon) -> AbstractContextManager[object]:
         """Collective: a context in which the model's own modules hold whole parameters."""

@@ -16,8 +16,9 @@ from fsdp_conformance.harness.doctor import machine, on_ranks
 from fsdp_conformance.harness.doctor.findings import Finding
 from fsdp_conformance.harness.inner_run import passed_on, run_on_ranks
 from fsdp_conformance.harness.report.model import CaseRecord, Report
-from fsdp_conformance.harness.report.summary import device_words
+from fsdp_conformance.harness.report.summary import device_notes, device_words
 from fsdp_conformance.harness.status import Status
+from fsdp_conformance.harness.target import SHARE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fsdp-world-size", type=int, default=2, metavar="N", help="default 2")
     for name in ("device", "backend", "timeout"):
         add(f"--fsdp-{name}", help="as for `run`")
+    add("--fsdp-share-devices", action="store_true", help="as for `run`")
 
 
 def doctor(options: argparse.Namespace) -> int:
@@ -43,14 +45,18 @@ def doctor(options: argparse.Namespace) -> int:
 
 
 def _findings(options: argparse.Namespace) -> Iterator[Finding]:
-    yield from machine.examine(devices.survey(), options.fsdp_world_size)
+    found, ranks = devices.survey(), options.fsdp_world_size
+    yield from machine.examine(found, ranks)
+    own_choice = options.fsdp_share_devices or options.fsdp_backend
+    wants_gpu = options.fsdp_device in (None, "auto", found.accelerator)
+    if found.can_share and len(found.devices) < max(ranks, 4) and wants_gpu and not own_choice:
+        yield _try_sharing(options, max(ranks, len(found.devices) + 1))
     arguments, subject = passed_on(options), "ranks"
     try:
-        report = _run(
-            [*arguments, f"--fsdp-impl={on_ranks.__name__}:NoLibrary", "-k", "all_reduce"]
-        )
-        environment, ranks = report.environment, options.fsdp_world_size
+        report = _all_reduce(arguments)
+        environment = report.environment
         where = f"{ranks} on {device_words(environment)} ({environment.device_reason})"
+        where = "\n".join([where, *device_notes(environment)])
         yield Finding("note" if environment.device == "cpu" else "ok", subject, where)
         yield from map(_finding, report.cases)
         if options.fsdp_impl:
@@ -64,6 +70,22 @@ def _findings(options: argparse.Namespace) -> Iterator[Finding]:
         yield Finding("FAIL", subject, str(error))
 
 
+def _try_sharing(options: argparse.Namespace, ranks: int) -> Finding:
+    """The user has not asked for it, so a failure stops nothing."""
+    try:
+        (case,) = _all_reduce([*passed_on(options), SHARE, f"--fsdp-world-size={ranks}"]).cases
+        works, problem = case.status == Status.PASSED, case.message
+    except pytest.UsageError as error:
+        works, problem = False, str(error)
+    if works:
+        return Finding("ok", "sharing", f"{ranks} ranks run here over NCCL with {SHARE}")
+    return Finding("note", "sharing", f"{SHARE} does not work here: {problem}")
+
+
+def _all_reduce(arguments: list[str]) -> Report:
+    return _run([*arguments, f"--fsdp-impl={on_ranks.__name__}:NoLibrary", "-k", "all_reduce"])
+
+
 def _run(arguments: list[str]) -> Report:
     with tempfile.TemporaryDirectory(prefix="fsdp-doctor-") as folder:
         return run_on_ranks(Path(on_ranks.__file__), [*arguments, "-x"], Path(folder))
@@ -75,5 +97,5 @@ def _finding(case: CaseRecord) -> Finding:
     if case.status == Status.PASSED:
         return Finding("ok", subject, "works")
     if case.status == Status.NOT_RUN:
-        fix = "choose another device, or fewer ranks."
+        fix = f"choose another device or fewer ranks, or pass {SHARE}."
     return Finding("note" if case.status == Status.SKIPPED else "FAIL", subject, case.message, fix)

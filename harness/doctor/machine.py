@@ -11,7 +11,7 @@ import torch
 
 from fsdp_conformance.harness import devices
 from fsdp_conformance.harness.doctor.findings import Finding
-from fsdp_conformance.harness.target import Machine, TargetError
+from fsdp_conformance.harness.target import SHARE, Machine, TargetError
 
 
 def examine(machine: Machine, ranks: int) -> Iterator[Finding]:
@@ -20,7 +20,7 @@ def examine(machine: Machine, ranks: int) -> Iterator[Finding]:
     if "nccl" in machine.backends:
         yield Finding("ok", "NCCL", "this build of torch has it")
     elif machine.accelerator == "cuda":
-        fix = "install a Linux CUDA build of torch, or pass --fsdp-backend=gloo"
+        fix = "install a Linux CUDA build of torch; --fsdp-backend=gloo runs only some cases"
         yield Finding("note", "NCCL", "this build of torch lacks it", fix)
     else:
         yield Finding("note", "NCCL", "this build of torch lacks it; only GPUs need it")
@@ -35,11 +35,11 @@ def _devices(machine: Machine, ranks: int) -> Finding:
     found = f"{count} × {machine.model} ({machine.accelerator})"
     if count >= max(ranks, 4):
         return Finding("ok", "devices", found)
+    share = f"let ranks share: {SHARE}" * machine.can_share
     if count >= ranks:
-        return Finding("note", "devices", f"{found}; cases of four ranks will be not-run")
+        return Finding("note", "devices", f"{found}; cases of four ranks need four", share)
     if count:
-        sharing = f"--fsdp-device={machine.accelerator} --fsdp-backend=gloo"
-        fix = f"check CUDA_VISIBLE_DEVICES, or let ranks share one: {sharing}"
+        fix = ", or ".join(filter(None, ["check which devices are visible", share]))
         return Finding("note", "devices", f"{found}, and {ranks} ranks need one each", fix)
     fix = ""
     if shutil.which("nvidia-smi") and not torch.version.cuda:

@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fsdp-world-size", "--world-size", type=_count, default=2, metavar="N", help="default 2")
     for name in ("device", "backend", "seed"):
         add(f"--fsdp-{name}", help="as for `run`")
+    add("--fsdp-share-devices", action="store_true", help="as for `run`")
     add("--fsdp-timeout", default="1800", metavar="SECONDS", help="for each stage (default 1800)")
     wrap = parser.add_mutually_exclusive_group().add_argument
     wrap("--wrap-class", type=_items, action="extend", metavar="NAME,...", help="units, by class")

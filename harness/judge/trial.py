@@ -128,7 +128,7 @@ class Trial:
     def _unscaled(self, grads: Any) -> Any:
         if not self.recipe.options.loss_scale:
             return grads
-        return map_tensors(grads, lambda grad: grad.double() / self.sharded.loss_scale())
+        return map_tensors(grads, lambda grad: grad.cpu().double() / self.sharded.loss_scale())
 
     def step(self) -> None:
         self.sharded.step()

@@ -38,6 +38,8 @@ def facts(hello: Hello, seed: int, full_product: bool) -> Facts:
         "the library": f"{library.name} {library.version}",
         "the capabilities": ", ".join(library.capabilities),
         "the device": f"{hello.target.device} over {hello.target.backend}",
+        "the sharing of devices": "on" if hello.target.poses_as_hosts else "off",
+        "sim's allocator": "caching" if hello.target.caching_allocator else "exact",
         "the options": f"seed {seed}{', full product' * full_product}",
     }
 

@@ -133,7 +133,7 @@ class Supplier:
         elif isinstance(message, Run):
             rank.begin()
             rank.send(replace(message, key=self._keys.get(message.case, message.case)))
-        elif isinstance(message, messages.Settle):
+        elif isinstance(message, messages.Settle | messages.CheckGroup):
             rank.send(message)
 
     def _report(self, rank: LocalRank) -> None:

@@ -22,7 +22,9 @@ MOST_RANKS = 64
 _OPTIONS: dict[str, tuple[str | None, str]] = {
     "impl": ("NAME", "the library under test: a known name, module:Class or file.py:Class"),
     "device": ("TYPE", "auto (default), cuda, sim, cpu, or another accelerator type"),
-    "backend": ("NAME", "the collective backend: nccl on CUDA by default; gloo shares GPUs"),
+    "backend": ("NAME", "the collective backend: the device's own by default, as nccl on CUDA"),
+    "share-devices": (None, "let ranks share a GPU, over NCCL, where there are too few"),
+    "sim-allocator": ("KIND", "how sim counts bytes: exact (default), or caching, as CUDA does"),
     "world-size": ("N,...", "the number of ranks: 2 by default, or a list such as 1,2,3,4"),
     "clause": ("GLOB,...", "run only these clauses, such as 'summon.*', or these case ids"),
     "timeout": ("SECONDS", "the deadline of each case (default 120)"),
@@ -60,6 +62,8 @@ class Settings:
     """The command line names a library or asks for a result, so a run without cases is wrong."""
     device: str
     backend: str | None
+    share_devices: bool
+    caching_allocator: bool
     world_sizes: tuple[int, ...]
     clauses: tuple[str, ...]
     timeout: float
@@ -145,11 +149,18 @@ def read_settings(config: pytest.Config) -> Settings:
     timeout, seed = read.text("timeout") or "120", read.text("seed") or "0"
     debug_rank, last = read.text("debug-rank"), max(sizes) - 1
     sim_devices = os.environ.get("FSDP_CONFORMANCE_SIM_DEVICES")
+    allocator = (read.text("sim-allocator") or "exact").lower()
+    if allocator not in ("exact", "caching"):
+        raise pytest.UsageError(
+            f"--fsdp-sim-allocator: expected exact or caching, got {allocator!r}"
+        )
     return Settings(
         impl=impl,
         demanded=any(map(read.given, ("impl", "report", "html", "require-conformant"))),
         device=(read.text("device") or "auto").lower(),
         backend=(read.text("backend") or "").lower() or None,
+        share_devices=bool(read.raw("share-devices")),
+        caching_allocator=allocator == "caching",
         world_sizes=tuple(dict.fromkeys(sizes)),
         clauses=tuple(read.items("clause")),
         timeout=_number("--fsdp-timeout", timeout, float, math.ulp(0), 1e6, "seconds, above 0"),

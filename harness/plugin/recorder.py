@@ -43,6 +43,7 @@ class Recorder:
         self._records: dict[str, CaseRecord] = {}
         self._snapshots: list[snapshots.Snapshot] = []
         self._spoilers: dict[str, list[str]] = {}
+        self._starts = 0
         self._report: Report | None = None
         self._fatal: list[str] = []
         self._notes: list[str] = []
@@ -62,6 +63,7 @@ class Recorder:
         if fields := getattr(report, "fsdp_case", None):
             self._record(CaseRecord.from_plain(fields))
             self._fatal += filter(None, [getattr(report, "fsdp_fatal", "")])
+            self._starts += getattr(report, "fsdp_starts", 0)
             self._snapshots += getattr(report, "fsdp_snapshots", [])
             if reason := getattr(report, "fsdp_spoiled", ""):
                 self._spoilers.setdefault(reason, []).append(fields["id"])
@@ -100,6 +102,10 @@ class Recorder:
             f"ranks were replaced after {len(cases)} cases, such as {cases[0]}: {reason}"
             for reason, cases in self._spoilers.items()
         ]
+        self._notes += [f"ranks were started {self._starts} times"] * (self._starts > 1)
+        target = self._stage.hello.target
+        if target.passes_over_gpu and self._settings.device == "auto":  # -q hides the header.
+            self._notes.append(f"the real accelerator was not used ({target.reason})")
         expected = self._settings.demanded or self._collection.selection.chosen
         self._report = report = self._build(exitstatus == pytest.ExitCode.INTERRUPTED)
         if expected:  # Or a run of other tests would replace the report that the ini file names.
@@ -202,6 +208,8 @@ class Recorder:
             seed=self._settings.seed,
             full_product=self._settings.full_product,
             nodes=self._settings.launch.nodes if self._settings.launch else 1,
+            shared_devices=hello.target.sharing,
+            caching_allocator=hello.target.caching_allocator,
         )
 
 

@@ -36,6 +36,7 @@ from fsdp_conformance.harness.processes import die_with_parent, item_key
 from fsdp_conformance.harness.report.model import Measurement
 from fsdp_conformance.harness.search.space import Space
 from fsdp_conformance.harness.status import FAULTS, IDLE, RED, Status
+from fsdp_conformance.harness.target import SHARE
 
 REFUSED_FIXTURES = frozenset(
     {
@@ -105,7 +106,11 @@ class Runner:
         if "_pool" in vars(self):
             self._pool.close()
 
+    def _starts(self) -> int:
+        return self._pool.starts if "_pool" in vars(self) else 0
+
     def _run(self, case: Case) -> None:
+        starts = self._starts()
         result = self._dispatch(case)
         self._show(case, result)
         snapshots, conflict = agreed_snapshots(result.done)
@@ -116,6 +121,7 @@ class Runner:
         extras = {
             "fsdp_snapshots": snapshots if result.outcome.status == Status.PASSED else [],
             "fsdp_spoiled": result.spoiled,
+            "fsdp_starts": self._starts() - starts,
             "fsdp_fatal": result.outcome.summary.partition("\n")[0] if result.fatal else "",
         }
         measurements = [
@@ -191,7 +197,9 @@ class Runner:
         if entries and outcome.status in FAULTS:
             for entry in entries:
                 errors = (outcome.summary, *outcome.others)
-                if any(entry.explains(outcome.status, error) for error in errors):
+                if any(entry.explains(outcome.status, error) for error in errors) or (
+                    outcome.memory_fault and entry.expects_memory_fault()
+                ):
                     reason = entry.reason + (f" ({entry.link})" if entry.link else "")
                     return Outcome(Status.KNOWN_DEVIATION, reason, outcome.summary, outcome.ranks)
             outcome.details += f"\n\n{entries[0].place} expects this case to fail in another way."
@@ -213,6 +221,8 @@ class Runner:
         words += [f"--fsdp-impl={settings.impl}", f"--fsdp-device={target.device}"]
         words += [f"--fsdp-world-size={case.size}"]
         words += [f"--fsdp-backend={settings.backend}"] if settings.backend else []
+        words += [SHARE] if settings.share_devices else []
+        words += ["--fsdp-sim-allocator=caching"] if settings.caching_allocator else []
         words += ["--fsdp-full-product"] if settings.full_product else []
         words += [f"--fsdp-seed={settings.seed}"] if settings.seed else []
         return shlex.join(words)

@@ -43,6 +43,8 @@ class Stage:
             args=[str(arg) for arg in invocation.args],
             sys_path=[str(entry) for entry in sys.path],
             scratch=str(Path(tempfile.gettempdir(), f"fsdp-conformance-{uuid.uuid4().hex}")),
+            share_devices=settings.share_devices,
+            caching_allocator=settings.caching_allocator,
         )
         loopback = not (settings.launch and settings.launch.leaves_the_machine)
         template = Template(start, str(invocation.dir), settings.timeout, loopback)

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from fsdp_conformance.harness import memory_faults
 from fsdp_conformance.harness.messages import Ended
 from fsdp_conformance.harness.pool.ledger import Ledger, name_ranks
 from fsdp_conformance.harness.pool.rank import Rank
@@ -35,6 +36,8 @@ class Outcome:
     expected: bool = False
     others: list[str] = field(default_factory=list)
     """What the other ranks raised. Which of them is first can be a matter of timing."""
+    memory_fault: bool = False
+    """Some rank touched freed storage, in whatever way its device reported that."""
 
 
 def is_echo(ending: Ended) -> bool:
@@ -68,6 +71,10 @@ def diagnose(ranks: Ranks, ledger: Ledger) -> Outcome | None:
     real = {n: each for n, each in errors.items() if not is_echo(each)}
     # A rank that reported its own failure to start exits afterwards.
     dead = [rank for rank in ranks if rank.exit_code is not None and rank.number not in real]
+    # What goes wrong after one rank has left the case early may only follow from that.
+    lack = next((each for each in endings.values() if each.for_all), None)
+    if lack and all(each.when > lack.when for each in real.values()):
+        return Outcome(Status.NOT_RUN, lack.summary)
     tracebacks = _sections({n: each.traceback for n, each in real.items()})
     if parting := ledger.disagreement():
         deaths = [f"Then rank {each.number} {describe_exit(each.exit_code or 0)}." for each in dead]
@@ -83,6 +90,17 @@ def diagnose(ranks: Ranks, ledger: Ledger) -> Outcome | None:
             outcome.details = _join(outcome.details, f"Also, {crash.summary}", crash.details)
         return outcome
     return _idleness(endings, len(ranks)) if endings else None
+
+
+def note_memory_fault(outcome: Outcome, ranks: Ranks, stderr: Mapping[int, str]) -> None:
+    """Look for one in what the ranks raised, and in the last words of those that died."""
+    for rank in ranks:
+        code = rank.exit_code
+        last_words = memory_faults.reported_in(stderr[rank.number]) if code is not None else ""
+        raised = rank.ended and memory_faults.reported_in(rank.ended.traceback)
+        if last_words and outcome.status == Status.CRASHED and not outcome.memory_fault:
+            outcome.summary += f", after: {last_words[-300:]}"
+        outcome.memory_fault |= bool(raised or last_words) or -(code or 0) in memory_faults.SIGNALS
 
 
 def _finished(ranks: Ranks) -> list[int]:

@@ -50,6 +50,8 @@ class Lease:
 
     def __init__(self, devices: Sequence[str], count: int, waiting: Callable[[], None]) -> None:
         self.indices: list[int] = []
+        # Two locks on one file would wait for each other.
+        devices = [name + "+" * devices[:index].count(name) for index, name in enumerate(devices)]
         # A turnstile per device, taken in order: runs that share no device never block each other.
         self._turnstiles = [_Lock(f"turn-{name}") for name in sorted(devices)]
         self._locks = [_Lock(name) for name in devices]

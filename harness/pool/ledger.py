@@ -53,12 +53,14 @@ class Ledger:
     def __init__(self) -> None:
         self._lines: dict[str, _Line] = {}
         self._takes_any_sender: set[int] = set()
+        self._lost_track = False
 
     def add(self, rank: int, call: Collective) -> None:
         if call.op == "recv_any":
             self._takes_any_sender.add(rank)
             return
         if rank not in call.ranks:
+            self._lost_track = True
             return
         line = self._lines.get(call.channel)
         if line is None:
@@ -80,6 +82,10 @@ class Ledger:
                 call.op == "send" and call.ranks[1] in self._takes_any_sender for call in heads
             )
         ]
+
+    def is_balanced(self) -> bool:
+        """Whether every call is known to have been matched by all of its ranks."""
+        return not (self._lost_track or self._takes_any_sender or self._open_lines())
 
     def disagreement(self) -> str | None:
         """The place where two ranks issued different calls, if there is one."""

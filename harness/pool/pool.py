@@ -1,4 +1,4 @@
-"""Warm ranks that run case after case, and are replaced whenever one goes wrong."""
+"""Warm ranks that run case after case, and are replaced unless they prove clean."""
 
 from __future__ import annotations
 
@@ -7,20 +7,27 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from fsdp_conformance.harness.messages import Done, Run, Seats
+from fsdp_conformance.harness.messages import CheckGroup, Done, Run, Seats
 from fsdp_conformance.harness.nodes.launch import divide
 from fsdp_conformance.harness.nodes.remote import Node, NodeLost
-from fsdp_conformance.harness.pool.diagnosis import Outcome
+from fsdp_conformance.harness.pool.diagnosis import Outcome, note_memory_fault
 from fsdp_conformance.harness.pool.leases import Lease
 from fsdp_conformance.harness.pool.rank import Rank
 from fsdp_conformance.harness.pool.ranks import Ranks
 from fsdp_conformance.harness.pool.template import Template, TemplateError
 from fsdp_conformance.harness.pool.watchdog import Watchdog, await_ready
-from fsdp_conformance.harness.status import Status
+from fsdp_conformance.harness.status import FAULTS, Status
 from fsdp_conformance.harness.target import Target, shared_shortage
 
 _START_SECONDS = 10
 """Time for ranks to start, on top of a case's deadline."""
+_CHECK_SECONDS = 60
+"""Time for the group's first collectives, in which NCCL connects, unless a case has less."""
+_BROKEN = (
+    "No library was involved: the machine, its driver or the backend is at fault. For NCCL, run "
+    "`fsdp-conformance doctor` with NCCL_DEBUG=INFO. NCCL_P2P_DISABLE=1 avoids broken peer-to-peer "
+    "links, and a container needs enough shared memory, as from --shm-size=1g."
+)
 
 
 @dataclass
@@ -66,6 +73,7 @@ class Pool:
         self._ranks: Ranks | None = None
         self._lease: Lease | None = None
         self._size = 0
+        self.starts = 0
 
     def run(self, order: Run, size: int) -> Result:
         shares = divide(size, 1 + len(self._nodes))
@@ -99,34 +107,53 @@ class Pool:
             waiting = f"waiting for {count} {self._target.device} devices, which others hold"
             self._lease = Lease(self._target.devices, count, lambda: self._say(waiting))
         # One accident at start-up costs this case. A second in a row is no accident.
-        if (accident := self._start(shares)) and self._start(shares):
-            accident.outcome.status, accident.fatal = Status.ERROR, True
-            accident.outcome.summary = f"ranks cannot start: {accident.outcome.summary}"
+        accident = self._start(shares)
+        if accident and not accident.fatal and (again := self._start(shares)):
+            return again if again.fatal else _fatal(accident)
         return accident
 
     def _start(self, shares: list[list[int]]) -> Result | None:
         meeting = uuid.uuid4().hex if self._nodes else ""
         own, *others = (Seats(self._size, share, meeting) for share in shares)
         self._ranks = ranks = Ranks(self._template)
+        self.starts += 1
         ranks.fork(own, self._lease.indices if self._lease else [])
         for node, seats in zip(self._nodes, others, strict=True):
             ranks.invite(node, seats)
-        outcome = await_ready(ranks, self._timeout + _START_SECONDS, "starting")
+        accident = await_ready(ranks, self._timeout + _START_SECONDS, "starting")
+        outcome = accident or self._check_group(ranks)
         output = _take_output(ranks)
         if outcome is None:
             return None
         self._stop_ranks()
-        return Result(outcome, output)
+        return Result(outcome, output) if accident else _fatal(Result(outcome, output))
+
+    def _check_group(self, ranks: Ranks) -> Outcome | None:
+        for rank in ranks:
+            rank.forget()
+            rank.send(CheckGroup())
+        seconds = min(self._timeout + _START_SECONDS, _CHECK_SECONDS)
+        doing = f"checking an all-reduce and an all-gather over {self._target.backend}"
+        if outcome := await_ready(ranks, seconds, doing):
+            outcome.details = f"{_BROKEN}\n\n{outcome.details}"
+        return outcome
 
     def _run(self, order: Run) -> Result:
         ranks = self._ranks
         assert ranks
-        outcome = Watchdog(ranks, self._timeout, self._lend).run(order)
+        watchdog = Watchdog(ranks, self._timeout, self._lend)
+        outcome = watchdog.run(order)
         done = {rank.number: rank.done for rank in ranks if rank.done}
-        spoiled = max(rank.ready.caveat if rank.ready else "" for rank in ranks)
+        spoiled = _caveat(ranks)
         result = Result(outcome, _take_output(ranks), done, spoiled)
-        # Only ranks that settled are kept: after any failure, the library's state is unknown.
-        if self._isolate or spoiled or not all(rank.ready for rank in ranks):
+        if outcome.status in FAULTS:
+            stderr = {each.number: result.output.get(_title("stderr", each), "") for each in ranks}
+            note_memory_fault(outcome, ranks, stderr)
+        # A GPU is of no more use to a process after a memory fault.
+        if outcome.status == Status.FAILED and not (outcome.memory_fault or self._isolate):
+            watchdog.recover()
+            _take_output(ranks)  # It belongs to no case.
+        if self._isolate or _caveat(ranks) or not all(rank.ready for rank in ranks):
             self._stop_ranks()
         return result
 
@@ -144,9 +171,23 @@ class Pool:
             lease.close()
 
 
+def _fatal(accident: Result) -> Result:
+    accident.outcome.status, accident.fatal = Status.ERROR, True
+    accident.outcome.summary = f"ranks cannot start: {accident.outcome.summary}"
+    return accident
+
+
+def _caveat(ranks: Ranks) -> str:
+    return max(rank.ready.caveat if rank.ready else "" for rank in ranks)
+
+
+def _title(stream: str, rank: Rank) -> str:
+    return f"{stream} rank {rank.number}"
+
+
 def _take_output(ranks: Ranks) -> dict[str, str]:
     output = {}
     for rank in ranks:
-        output[f"stdout rank {rank.number}"] = rank.stdout.take()
-        output[f"stderr rank {rank.number}"] = rank.stderr.take()
+        output[_title("stdout", rank)] = rank.stdout.take()
+        output[_title("stderr", rank)] = rank.stderr.take()
     return {title: text for title, text in output.items() if text}

@@ -11,6 +11,11 @@ _RUNNER = re.compile(
 )
 _WAITS_IN = ("/torch/distributed/distributed_c10d.py", "/torch/_ops.py", "/simulator/")
 _WAITS_AT = re.compile(r"\b(wait|synchronize|item|tolist|cpu)\(")
+_READS_IN = ("/torch/_tensor.py", "/torch/_tensor_str.py")
+_READS_AT = re.compile(
+    r"\.(to|copy_|numpy|nonzero|unique|equal|allclose)\(|(?<![\w.])(float|int|bool)\("
+)
+"""NCCL's calls return at once, and the rank blocks where it next needs a value on the host."""
 
 
 def tidy_stacks(text: str) -> str:
@@ -37,6 +42,9 @@ def is_waiting(text: str) -> bool:
         if not frame or frame["file"].endswith(("/threading.py", "/subprocess.py")):
             continue
         if any(part in frame["file"] for part in _WAITS_IN) or _WAITS_AT.search(_source(frame)):
+            return True
+        reads = frame["file"].endswith(_READS_IN) or _READS_AT.search(_source(frame))
+        if reads and "sleep(" not in _source(frame):
             return True
     return False
 

@@ -19,6 +19,9 @@ _GRACE = 2.0
 """After one rank fails, how long the others get to fail too, or to tear down."""
 _STALL = 2.0
 """How long the logs must stand still before ranks that wait on each other are looked at."""
+_SECOND_LOOK = 0.25
+_RECOVERY = 5.0
+"""After a failure, how long the ranks get to show that they are clean."""
 
 
 class Watchdog:
@@ -34,15 +37,27 @@ class Watchdog:
         self._deadline = self._moved + timeout
         self._give_up = math.inf
         self._debugged: Rank | None = None
+        self._settled = False
 
     def run(self, order: Run) -> Outcome:
         for rank in self._ranks:
             rank.begin()
             rank.send(order)
         outcome = self._follow() or Outcome(Status.PASSED)
-        if outcome.status in IDLE | {Status.PASSED} and not self._ledger.awaited():
-            return self._settle() or outcome
+        if any(rank.ended and rank.ended.for_all for rank in self._ranks):
+            self._ranks.listen_until(lambda: all(rank.done for rank in self._ranks), _GRACE)
+            self._ranks.update(self._ledger)
+            self.recover()  # A library may have been cut short, as by a failure.
+        elif outcome.status in IDLE | {Status.PASSED} and not self._ledger.awaited():
+            seconds = max(self._deadline - time.monotonic(), _GRACE)
+            return self._settle(Settle(), seconds) or outcome
         return outcome
+
+    def recover(self) -> None:
+        """After a failure, make the ranks ready again if they prove clean. It changes no result."""
+        whole = all(rank.done and rank.done.log_is_whole for rank in self._ranks)
+        if whole and self._ledger.is_balanced() and not self._settled:
+            self._settle(Settle(after_failure=True), _RECOVERY)
 
     def _follow(self) -> Outcome | None:
         ranks, looked = self._ranks, time.monotonic()
@@ -75,6 +90,8 @@ class Watchdog:
         finished = [rank.number for rank in ranks if rank.finished]
         if ranks.update(ledger):
             self._moved = now
+        if any(rank.ended and rank.ended.for_all for rank in ranks):
+            return diagnose(ranks, ledger)
         if ledger.disagreement():
             ranks.listen_until(bool, _TICK)  # If the backend aborts on it, that is worth a word.
             return diagnose(ranks, ledger)
@@ -115,11 +132,15 @@ class Watchdog:
             suspects := self._ledger.circle(range(len(self._ranks)))
         ):
             return None
+        before = self._ranks.dump_stacks(suspects)
+        self._ranks.listen_until(bool, _SECOND_LOOK)
         stacks = self._ranks.dump_stacks(suspects)
         self._moved = time.monotonic()
         if self._ranks.update(self._ledger):
             return None
-        stuck = self._ledger.circle([rank for rank, text in stacks.items() if is_waiting(text)])
+        stuck = self._ledger.circle(
+            [rank for rank, text in stacks.items() if is_waiting(text) and is_waiting(before[rank])]
+        )
         summary = f"deadlock: {name_ranks(stuck)} wait for each other in different collectives"
         return hang(self._ranks, self._ledger, stuck, summary) if stuck else None
 
@@ -132,12 +153,12 @@ class Watchdog:
         outcome.ranks = sorted(late)
         return outcome
 
-    def _settle(self) -> Outcome | None:
-        """Let the ranks wait for their devices and reset. What goes wrong there is this case's."""
+    def _settle(self, order: Settle, seconds: float) -> Outcome | None:
+        """Let the ranks wait for their devices and reset. Returns what went wrong there."""
         for rank in self._ranks:
             rank.ended = None
-            rank.send(Settle())
-        seconds = max(self._deadline - time.monotonic(), _GRACE)
+            rank.send(order)
+        self._settled = True
         return await_ready(self._ranks, seconds, "waiting for the device and cleaning up")
 
 

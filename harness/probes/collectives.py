@@ -13,12 +13,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
+from torch.distributed import device_mesh, distributed_c10d
 
+from fsdp_conformance.harness import devices
+from fsdp_conformance.harness.target import Target
 from fsdp_conformance.harness.wire import Collective
 
 SIDE_GROUP = "harness"
@@ -66,6 +68,15 @@ _OPERATORS = {
     "recv_any_source_": _Operator("recv_any", 0),
 }
 
+
+@dataclass(frozen=True)
+class _Guard:
+    target: Target
+    cannot_run: Callable[[str], NoReturn]
+
+
+_CREATIONS = ("new_group", "split_group")
+_guards: list[_Guard] = []
 _listeners: list[Callable[[Collective], None]] = []
 _groups: dict[str, tuple[str, tuple[int, ...]]] = {}
 _libraries: list[torch.library.Library] = []
@@ -76,7 +87,7 @@ def install() -> None:
     library = torch.library.Library("c10d", "IMPL")
     _libraries.append(library)
     for name, operator in _OPERATORS.items():
-        kernel = _kernel(getattr(torch.ops.c10d, name).default, operator)
+        kernel = _kernel(name, operator)
         library.impl(name, kernel, "BackendSelect", with_keyset=True)
     create = distributed_c10d._new_group_with_tag
 
@@ -89,6 +100,24 @@ def install() -> None:
         return create(ranks, *args, **kwargs)
 
     distributed_c10d._new_group_with_tag = logged_create
+    split = distributed_c10d.split_group
+
+    @functools.wraps(split)
+    def logged_split(parent_pg: Any = None, split_ranks: Any = None, *args: Any, **kw: Any) -> Any:
+        default = distributed_c10d._get_default_group()
+        if _guards and not default.bound_device_id:
+            _guards[0].cannot_run("split_group needs a default group that is bound to a device")
+        name, members = _identify(parent_pg or default)
+        _tell(Collective(name, members, "split_group", 0, "", 0, str(split_ranks), _call_site()))
+        return split(parent_pg, split_ranks, *args, **kw)
+
+    for module in (dist, distributed_c10d, device_mesh):
+        vars(module)["split_group"] = logged_split
+
+
+def guard(target: Target, cannot_run: Callable[[str], NoReturn]) -> None:
+    """From now on, call `cannot_run` in place of what the run's own backend lacks."""
+    _guards.append(_Guard(target, cannot_run))
 
 
 def listen(listener: Callable[[Collective], None], side_group: dist.ProcessGroup) -> None:
@@ -106,7 +135,7 @@ def before_collectives(listener: Callable[[Collective], None]) -> Iterator[None]
     """Call `listener` before each collective of a block, leaving out the harness's own."""
 
     def tell(collective: Collective) -> None:
-        if collective.group != SIDE_GROUP and collective.op != "new_group":
+        if collective.group != SIDE_GROUP and collective.op not in _CREATIONS:
             listener(collective)
 
     _listeners.append(tell)
@@ -124,16 +153,26 @@ def record_collectives() -> Iterator[list[Collective]]:
         yield seen
 
 
-def _kernel(overload: Any, operator: _Operator) -> Callable[..., Any]:
+def _kernel(name: str, operator: _Operator) -> Callable[..., Any]:
+    overload = getattr(torch.ops.c10d, name).default
     names = [argument.name for argument in overload._schema.arguments]
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if _guards and operator.whole is not None:
+            _require_operator(_guards[0], name, args[operator.whole])
         if _listeners:
             _tell(_describe(operator, args, dict(zip(names, args, strict=False))))
         return overload.redispatch(keys & below, *args, **kwargs)
 
     return kernel
+
+
+def _require_operator(guard: _Guard, name: str, payload: Any) -> None:
+    backend, device = guard.target.backend, guard.target.device
+    missing = name in devices.MISSING_OPERATORS.get((backend, device), ())
+    if missing and any(each.device.type == device for each in _flatten(payload)):
+        guard.cannot_run(f"{backend} has no {name.strip('_')} for tensors on {device}")
 
 
 def _tell(collective: Collective) -> None:

@@ -15,12 +15,14 @@ from fsdp_conformance.harness import devices
 from fsdp_conformance.harness.devices import RaceCheck
 from fsdp_conformance.harness.judge.structures import named_tensors
 from fsdp_conformance.harness.probes.collectives import before_collectives
-from fsdp_conformance.harness.signals import NotRun
+from fsdp_conformance.harness.signals import NotRun, NotRunHere
 
 __all__ = ["RaceCheck", "expose_races"]
 
 _DELAY_CYCLES = 10_000_000
 """Some milliseconds: far longer than a small model's kernels, or than the host takes to go on."""
+_TRIES = 20
+"""Half of them get no delay, and a busy host may be late for some of the others."""
 
 
 @contextmanager
@@ -30,6 +32,11 @@ def expose_races(device: torch.device, seed: int) -> Iterator[RaceCheck | None]:
     if device.type == "cpu":
         raise NotRun("streams need an accelerator, and the device is cpu")
     if (checker := devices.race_checker(device)) is None:
+        if not planted_race_shows(device):
+            raise NotRunHere(
+                f"delays do not make a planted race show on {device.type}, so they would show none "
+                "of the library's (CUDA_LAUNCH_BLOCKING has that effect)"
+            )
         with delays(device, seed):
             yield None
         return
@@ -38,6 +45,33 @@ def expose_races(device: torch.device, seed: int) -> Iterator[RaceCheck | None]:
     if check.races:
         shown = "\n\n".join(check.races[:3])
         raise AssertionError(f"stream race, of {len(check.races)} found: {shown}")
+
+
+class _Write(nn.Module):
+    def forward(self, cell: Tensor) -> None:
+        cell.fill_(1)
+
+
+def planted_race_shows(device: torch.device) -> bool:
+    """Whether, under `delays`, a read overtakes a write on another stream that it does not wait
+    for: both when the current stream is the late one, and when it is the early one."""
+    current = devices.current_stream(device)
+    assert current is not None
+
+    def overtakes(current_is_late: bool) -> bool:
+        side = torch.Stream(device)  # Another each time, since some share the current one's queue.
+        writer, reader = (current, side) if current_is_late else (side, current)
+        cell, seen = torch.zeros(2, device=device)
+        devices.synchronize(device)
+        with writer:
+            _Write()(cell)
+        with reader:
+            seen.copy_(cell)
+        devices.synchronize(device)
+        return bool(cell) and not seen
+
+    with delays(device, seed=0):
+        return all(any(overtakes(late) for _ in range(_TRIES)) for late in (True, False))
 
 
 @contextmanager

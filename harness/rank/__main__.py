@@ -2,7 +2,8 @@
 
 It also imports the adapter and the test files, so that a fresh rank costs only a fork. If one of
 them spoils it for forking, it starts again *cold*, and each rank imports them after the fork.
-It also starts again for `cuda_on_sim`, which must be in place before the library is imported.
+It also starts again for what must be in place before the library is imported: `cuda_on_sim`, and
+the hiding of a GPU that `auto` has passed over.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from fsdp_conformance.harness import messages
 from fsdp_conformance.harness.messages import Channel, Collect, Hello, Ready, Restart, Start
 from fsdp_conformance.harness.processes import DUMP_STACKS, die_with_parent, read_all
-from fsdp_conformance.harness.target import SIM, Target
+from fsdp_conformance.harness.target import HIDE_ACCELERATORS, SIM, Target
 
 if TYPE_CHECKING:
     from fsdp_conformance.harness.adapter.base import Adapter
@@ -49,11 +50,13 @@ def main(descriptor: str, parent: str, state: str | None = None) -> NoReturn:
         sys.path[:] = start.sys_path
         if state:
             os.close(int(state))
+        if (note.target.device if note else start.device) in (SIM, "cpu"):
+            os.environ.update(HIDE_ACCELERATORS)
         if note and note.cuda_on_sim:
             _point_cuda_at_sim(note)
         if note and note.cold:
             _serve_cold(channel, note)
-        _serve_warm(channel, start, note.target if note else None, restart)
+        _serve_warm(channel, start, note, restart)
     except (EOFError, ConnectionError):
         os._exit(0)
 
@@ -69,17 +72,18 @@ def _point_cuda_at_sim(note: Restart) -> None:
 def _serve_warm(
     channel: Channel,
     start: Start,
-    redirected: Target | None,
+    note: Restart | None,
     restart: Callable[[Restart], NoReturn],
 ) -> NoReturn:
     from fsdp_conformance.harness import devices
     from fsdp_conformance.harness.rank import forking, worker
 
     threads = _thread_count()
-    target, adapter = _load(channel, start, redirected)
-    if adapter.cuda_on_sim and target.device == SIM and not redirected:
-        restart(Restart(start, target, cuda_on_sim=True))
-    channel.send(_hello(target, adapter, cuda_on_sim=bool(redirected)))
+    target, adapter = _load(channel, start, note.target if note else None)
+    cuda_on_sim = bool(adapter.cuda_on_sim) and target.device == SIM
+    if not note and (cuda_on_sim or target.passes_over_gpu):
+        restart(Restart(start, target, cuda_on_sim))
+    channel.send(_hello(target, adapter, cuda_on_sim))
     # Every optimizer imports this on first use, which would cost each fresh rank a second.
     import torch._dynamo  # noqa: F401
 
@@ -94,7 +98,7 @@ def _serve_warm(
         else:
             channel.send(Ready())
             return forking.serve(channel, start.scratch)
-        restart(Restart(start, target, bool(redirected), collect.files, spoiled))
+        restart(Restart(start, target, cuda_on_sim, collect.files, spoiled))
 
     worker.run(start, target, collect.files, adapter, fork_if_safe)
 
@@ -125,7 +129,11 @@ def _load(channel: Channel, start: Start, chosen: Target | None) -> tuple[Target
         adapter = load_adapter(start.impl)
         if devices.vendor_backend() != machine.vendor_backend:
             machine = _in_child(devices.survey)  # The adapter's import registered its device.
-        chosen = target.choose(start.device, start.backend, machine, build, start.sim_devices)
+        chosen = target.choose(
+            *(start.device, start.backend, machine, build, start.sim_devices),
+            share=start.share_devices,
+            caching_allocator=start.caching_allocator,
+        )
     except (AdapterError, target.TargetError, ChildProcessError) as error:
         channel.send(messages.Rejected(str(error)))
         os._exit(0)

@@ -9,8 +9,9 @@ from types import FrameType
 
 import pytest
 
+from fsdp_conformance.harness import memory_faults
 from fsdp_conformance.harness.messages import Ended
-from fsdp_conformance.harness.signals import HarnessError, NotRun, Refused, Unsupported
+from fsdp_conformance.harness.signals import HarnessError, NotRun, NotRunHere, Refused, Unsupported
 from fsdp_conformance.harness.status import Status
 
 _MOST_TEXT = 20_000
@@ -21,7 +22,7 @@ def of_test(item: pytest.Item, error: BaseException, phase: str) -> Ended:
     if isinstance(error, Unsupported | Refused):
         return Ended(Status.UNSUPPORTED, str(error), refused=isinstance(error, Refused))
     if isinstance(error, NotRun):
-        return Ended(Status.NOT_RUN, str(error))
+        return of_machine(error)
     if isinstance(error, pytest.FixtureLookupError):
         return Ended(Status.ERROR, f"fixture {error.argname!r} was not found on the rank")
     named = tuple(filter(None, (mark.kwargs.get("raises") for mark in item.iter_markers("xfail"))))
@@ -30,8 +31,19 @@ def of_test(item: pytest.Item, error: BaseException, phase: str) -> Ended:
     return _ended(Status.ERROR if ours else Status.FAILED, error, expected)
 
 
+def of_machine(error: NotRun) -> Ended:
+    for_all = isinstance(error, NotRunHere)
+    return Ended(Status.NOT_RUN, str(error), when=time.monotonic(), for_all=for_all)
+
+
 def of_harness(error: BaseException) -> Ended:
     return _ended(Status.ERROR, error, expected=False)
+
+
+def of_reset(error: BaseException) -> Ended:
+    """A GPU may report a kernel's fault only when the rank waits for it, after the case."""
+    status = Status.FAILED if memory_faults.reported_in(str(error)) else Status.ERROR
+    return _ended(status, error, expected=False)
 
 
 def _ended(status: Status, error: BaseException, expected: bool) -> Ended:

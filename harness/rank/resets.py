@@ -20,6 +20,7 @@ from torch.nn.modules import module as module_hooks
 
 from fsdp_conformance.harness import devices
 from fsdp_conformance.harness.probes import collectives
+from fsdp_conformance.harness.rank.global_state import GlobalState
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -46,6 +47,7 @@ class Baseline:
     """A rank's state before its first case. pytest itself restores the warning filters."""
 
     def __init__(self, device: torch.device, seed: int) -> None:
+        self._global_state = GlobalState()
         self._device = device
         self._seed = seed
         self._stream = devices.current_stream(device)
@@ -57,8 +59,10 @@ class Baseline:
         self._allocated = devices.release_memory(device)
         self.restore()
 
-    def restore(self) -> str:
+    def restore(self, after_failure: bool = False) -> str:
         """Undo what a case changed. Returns what cannot be undone, if anything."""
+        if after_failure and (changed := self._global_state.change()):
+            return f"the case may have changed {changed}"
         devices.synchronize(self._device)
         groups = distributed_c10d._world.pg_map
         if not self._groups.issubset(groups):
@@ -92,6 +96,7 @@ class Baseline:
             return "the case left a thread, a torch mode or a global module hook behind"
         if len(sys.modules) != self._modules:  # Late imports would slow every later collection.
             self._modules = len(sys.modules)
+            self._global_state.add_new_modules()
             gc.freeze()
         return ""
 
@@ -119,6 +124,8 @@ class Baseline:
             torch._C._len_torch_function_stack(),
             torch._C._len_torch_dispatch_stack(),
             torch.is_inference_mode_enabled(),
+            torch._C._autograd._top_saved_tensors_default_hooks(True) is None,
+            bool(distributed_c10d._world.pg_coalesce_state),
             bool(module_hooks._has_any_global_hook()),
         )
 

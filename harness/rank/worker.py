@@ -21,15 +21,17 @@ from _pytest.runner import runtestprotocol
 
 from fsdp_conformance.harness import devices
 from fsdp_conformance.harness.adapter.base import Adapter
-from fsdp_conformance.harness.messages import Done, Ended, Ready, Run, Settle, Start
+from fsdp_conformance.harness.messages import CheckGroup, Done, Ended, Ready, Run, Settle, Start
 from fsdp_conformance.harness.nodes.launch import Launch
 from fsdp_conformance.harness.probes import collectives, tensors
 from fsdp_conformance.harness.processes import item_key
 from fsdp_conformance.harness.rank import endings, snapshots
 from fsdp_conformance.harness.rank.debugger import Debugger
 from fsdp_conformance.harness.rank.forking import Birth, report_stacks
+from fsdp_conformance.harness.rank.group_check import check_group
 from fsdp_conformance.harness.rank.logs import Logs
 from fsdp_conformance.harness.rank.resets import Baseline
+from fsdp_conformance.harness.signals import NotRunHere
 from fsdp_conformance.harness.status import Status
 from fsdp_conformance.harness.target import Target
 from fsdp_conformance.harness.wire import Collective
@@ -98,7 +100,9 @@ class Worker:
         self._items: dict[str, pytest.Item] = {}
         self._collection_errors: list[str] = []
         self._order: Run | None = None
-        self._ended = False
+        self._ending: Ended | None = None
+        self._log_is_whole = True
+        self._unclosed: World | None = None
         self._measurements: list[tuple[str, str, int]] = []
         self._warnings: dict[tuple[str, str, int], None] = {}
 
@@ -145,15 +149,21 @@ class Worker:
         config._tmp_path_factory._given_basetemp = Path(f"{order.store}-rank{order.rank}")
         self._logs = Logs(config)
         self._debugger = Debugger(self._birth.channel, order.rank, self._start.debug_rank)
+        across_nodes = bool(order.meeting)
+        os.environ.update(self._target.rank_environment(order.rank, order.local_size, across_nodes))
         if order.meeting and (launch := Launch.detect()):
             store = launch.connect(_A_DAY, room=order.meeting)
         else:
             store = devices.file_store(order.store, order.size)
         self._device = devices.join(self._target, order.device_index, order.rank, order.size, store)
         self._side_group = devices.side_group()
-        collectives.listen(self._write_collective, self._side_group)
-        self._baseline = Baseline(self._device, self._start.seed)
         self._birth.channel.send(Ready())
+
+    def _check_group(self) -> None:
+        check_group(self._device)
+        collectives.listen(self._write_collective, self._side_group)
+        collectives.guard(self._target, self._cannot_run)
+        self._baseline = Baseline(self._device, self._start.seed)
 
     def _serve(self, config: pytest.Config) -> NoReturn:
         channel = self._birth.channel
@@ -161,14 +171,32 @@ class Worker:
             message = channel.receive()
             if isinstance(message, Run):
                 self._run(message)
-                channel.send(Done(list(self._warnings), snapshots.take(), self._measurements))
+                found = list(self._warnings), snapshots.take(), self._measurements
+                channel.send(Done(*found, self._log_is_whole))
             elif isinstance(message, Settle):
                 if reporter := config.pluginmanager.get_plugin("terminalreporter"):
                     reporter.stats.clear()
-                channel.send(Ready(self._baseline.restore()))
+                self._settle(message.after_failure)
+            elif isinstance(message, CheckGroup):
+                self._check_group()
+                channel.send(Ready())
+
+    def _settle(self, after_failure: bool) -> None:
+        world, self._unclosed = self._unclosed, None
+        try:
+            if world and after_failure:
+                world.close()
+            del world
+            if after_failure:
+                check_group(self._device)
+            self._birth.channel.send(Ready(self._baseline.restore(after_failure)))
+        except Exception as error:
+            traceback.print_exc()
+            self._birth.channel.send(endings.of_reset(error))
 
     def _run(self, order: Run) -> None:
-        self._order, self._ended, self._warnings, self._measurements = order, False, {}, []
+        self._order, self._warnings, self._measurements = order, {}, []
+        self._ending, self._log_is_whole = None, True
         if item := self._items.get(order.key):
             self._logs.prepare(item)
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
@@ -219,12 +247,19 @@ class Worker:
 
     def _end(self, ending: Ended) -> None:
         # The first ending stands, unless a teardown goes wrong after a mere skip.
-        if not self._ended or ending.traceback:
-            self._ended = True
+        if not self._ending or (ending.traceback and not self._ending.for_all):
+            self._ending = ending
             self._birth.channel.send(ending)
 
+    def _cannot_run(self, reason: str) -> NoReturn:
+        """Say so at once, since the library may catch the exception and raise its own."""
+        self._end(endings.of_machine(NotRunHere(reason)))
+        raise NotRunHere(reason)
+
     def _write_collective(self, collective: Collective) -> None:
-        if not self._ended:
+        if self._ending:
+            self._log_is_whole = False
+        else:
             os.write(self._birth.files.collectives, json.dumps(collective).encode() + b"\n")
 
     def world(self) -> Iterator[World]:
@@ -241,7 +276,9 @@ class Worker:
             measurements=self._measurements,
         )
         yield world
-        if not self._ended:
+        if self._ending:
+            self._unclosed = world  # Closing may be collective, and not all ranks may get here.
+        else:
             world.close()
 
     def shared_directory(self) -> Path:

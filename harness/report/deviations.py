@@ -15,8 +15,9 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from fsdp_conformance.harness.memory_faults import MEMORY_FAULT
 from fsdp_conformance.harness.report.model import DeviationRecord, Selection
-from fsdp_conformance.harness.status import FAULTS
+from fsdp_conformance.harness.status import FAULTS, Status
 
 FORMAT = 1
 _HEADER = re.compile(r"""\s*\[\[\s*["']?deviation["']?\s*\]\]""")
@@ -79,6 +80,11 @@ class Deviation:
         """Whether a case went wrong in the way that this entry names."""
         as_named = not self.status or status in self.status
         return as_named and re.search(self.message, summary) is not None
+
+    def expects_memory_fault(self) -> bool:
+        """Whether it names a touch of freed storage, which may raise or crash, by device."""
+        statuses = (Status.FAILED, Status.CRASHED)
+        return bool(self.message) and any(self.explains(each, MEMORY_FAULT) for each in statuses)
 
 
 def matches_case(case: str, glob: str) -> bool:

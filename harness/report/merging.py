@@ -32,6 +32,7 @@ def _identity(report: Report) -> dict[str, object]:
         "the capabilities": library.capabilities,
         "the shims": (library.shims, library.cuda_on_sim),
         "the device": f"{environment.device} over {environment.backend}",
+        "--fsdp-sim-allocator": "caching" if environment.caching_allocator else "exact",
         "torch": environment.torch,
         "the seed": environment.seed,
         "--fsdp-full-product": environment.full_product,
@@ -63,6 +64,7 @@ def merge(named: Mapping[str, Report]) -> Report:
         world_sizes=sorted({size for each in settings for size in each.world_sizes}),
         hardware="; ".join(_distinct(each.hardware for each in settings)),
         python="; ".join(_distinct(each.python for each in settings)),
+        shared_devices="; ".join(filter(None, _distinct(e.shared_devices for e in settings))),
         nodes=max(each.nodes for each in settings),
     )
     records: dict[str, CaseRecord] = {}

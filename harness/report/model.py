@@ -103,6 +103,10 @@ class Environment:
     full_product: bool = False
     """Every combination of options ran, and not only every pair."""
     nodes: int = 1
+    shared_devices: str = ""
+    """How ranks shared devices. Empty if each had to have its own."""
+    caching_allocator: bool = False
+    """`sim` counted bytes as CUDA's allocator would, and not exactly."""
 
 
 @dataclass(frozen=True)

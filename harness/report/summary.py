@@ -19,7 +19,14 @@ def header(library: Library, environment: Environment) -> list[str]:
         f"fsdp: {library.name} {library.version}; world size {sizes}; seed {environment.seed}",
         f"fsdp: device {environment.device} over {environment.backend} "
         f"({environment.device_reason})",
+        *(f"fsdp: {line}" for line in device_notes(environment)),
     ]
+
+
+def device_notes(environment: Environment) -> list[str]:
+    """How the devices were used, where that is not the plain way."""
+    caching = ["sim counts bytes as CUDA's caching allocator would"] * environment.caching_allocator
+    return [*_listed("shared devices", filter(None, [environment.shared_devices])), *caching]
 
 
 def counts(report: Report) -> list[list[str]]:
@@ -45,6 +52,7 @@ def remarks(report: Report) -> list[str]:
     library, environment, cases = report.implementation, report.environment, report.cases
     fell_back = environment.device == "cpu" and environment.device_reason.startswith("auto")
     return [
+        *device_notes(environment),
         *_listed("running on cpu", [environment.device_reason] if fell_back else []),
         *_listed("capabilities not declared", library.undeclared, ", "),
         *_listed("shims and settings", library.shims),
@@ -82,9 +90,9 @@ def printable(text: str) -> str:
 
 def device_words(environment: Environment) -> str:
     """So that a result on `sim` never reads as one on GPUs."""
-    return {"sim": "sim (a simulated accelerator, not GPUs)", "cpu": "cpu (no accelerator)"}.get(
-        environment.device, f"{environment.device} ({environment.hardware}, {environment.backend})"
-    )
+    kinds = {"sim": "a simulated accelerator, not GPUs", "cpu": "no accelerator"}
+    kind = kinds.get(environment.device, f"{environment.hardware}, {environment.backend}")
+    return f"{environment.device} ({kind}{', shared by ranks' * bool(environment.shared_devices)})"
 
 
 def verdict_line(report: Report) -> str:

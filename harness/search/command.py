@@ -24,7 +24,7 @@ from fsdp_conformance.harness.status import FAULTS, Status
 _PROGRESS_SECONDS = 10
 
 
-def _duration(text: str) -> float:
+def duration(text: str) -> float:
     found = re.fullmatch(r"(\d+\.?\d*) ?(s|m|min|h)?", text.strip())
     seconds = float(found[1]) * {"s": 1, "m": 60, "h": 3600}[(found[2] or "s")[0]] if found else 0
     if not 0 < seconds < math.inf:
@@ -41,7 +41,7 @@ def _count(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--fsdp-impl", required=True, metavar="NAME", help="the library, as for `run`")
-    add("--time", type=_duration, default=60.0, help="such as 90s, 10m or 2h; default 60s")
+    add("--time", type=duration, default=60.0, help="such as 90s, 10m or 2h; default 60s")
     add("--max-failures", type=_count, default=5, metavar="N", help="stop after N; default 5")
     add("--no-steer", action="store_true", help="do not steer around known deviations")
     add("--fsdp-seed", type=int, metavar="N", help="by default a new one, which is printed")
@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fsdp-timeout", default="20", metavar="SECONDS", help="for each scenario; default 20")
     for name in ("device", "backend", "expect"):
         add(f"--fsdp-{name}", help="as for `run`")
+    add("--fsdp-share-devices", action="store_true", help="as for `run`")
 
 
 class _Fuzzer:

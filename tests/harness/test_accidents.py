@@ -187,8 +187,7 @@ def test_a_hang_in_teardown(run):
 
 
 def test_crossed_calls_are_a_deadlock_only_if_they_block(run):
-    blocking = run.report["environment"]["device"] == "sim"  # Its collectives always do.
-    assert run.statuses["test_crossed_but_asynchronous[w2]"] == ("hung" if blocking else "passed")
+    assert run.statuses["test_crossed_but_asynchronous[w2]"] == "passed"
 
 
 @pytest.mark.parametrize("case", ["test_slow_rank[w2]", "test_subgroups_and_messages[w3]"])

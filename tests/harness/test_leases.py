@@ -47,6 +47,10 @@ def test_leases_follow_the_device_and_not_its_index():
     assert take(["gpu-3", "gpu-9"], 1).indices == [1]
 
 
+def test_a_lease_of_devices_with_one_name_does_not_wait_for_itself():
+    assert Lease(["gpu-0", "gpu-0"], 2, waiting=lambda: pytest.fail("it waits")).indices == [0, 1]
+
+
 def test_a_killed_holder_frees_its_lease():
     hold = f"from {leases.__name__} import Lease; Lease({GPUS}, 8, print); print(flush=1); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -17,6 +17,8 @@ from fsdp_conformance.harness.target import (
 )
 
 BARE = Machine(backends=["gloo"])
+XPU = Machine("xpu", ["a"], "", "xccl", ["gloo", "xccl"])
+NO_BACKEND = Machine("hpu", ["a", "b"], backends=["gloo"])
 
 
 def gpus(count):
@@ -36,7 +38,8 @@ def no_compiler():
     [
         (gpus(8), no_compiler, "cuda", "nccl", "found 8 cuda devices"),
         (gpus(2), built, "cuda", "nccl", "found 2 cuda devices"),
-        (gpus(1), built, "sim", "simccl", "found only 1 cuda device"),
+        (gpus(1), built, "sim", "simccl", "only 1 cuda device, on which --fsdp-share-devices"),
+        (NO_BACKEND, built, "sim", "simccl", "2 hpu devices, which gloo does not serve"),
         (BARE, built, "sim", "simccl", "found no accelerator"),
         (BARE, no_compiler, "cpu", "gloo", "install g++"),
         (Machine(backends=["gloo"], vendor_backend="npu"), built, "cpu", "gloo", "'npu' holds"),
@@ -58,6 +61,8 @@ def test_auto(machine, build, device, backend, reason):
         ("cpu", "nccl", gpus(2), "nccl cannot run on cpu"),
         ("auto", "nccl", BARE, "nccl cannot run on cpu"),
         ("cuda", "ncl", gpus(2), "no backend 'ncl'; it has gloo, nccl"),
+        ("xpu", "gloo", XPU, "gloo cannot move tensors on xpu"),
+        ("hpu", None, NO_BACKEND, "gloo cannot move tensors on hpu"),
     ],
 )
 def test_what_cannot_work_is_refused(device, backend, machine, message):
@@ -78,6 +83,29 @@ def test_gloo_shares_gpus():
     assert place_ranks([0], 4) == [0, 0, 0, 0]
 
 
+def test_a_shortage_points_to_sharing_only_where_that_works():
+    assert choose("cuda", None, gpus(1), built).shortage(2).endswith("lets ranks share one")
+    assert choose("xpu", None, XPU, built).shortage(2).endswith("this machine shows 1")
+    with pytest.raises(TargetError, match="works over nccl, and xpu devices use xccl"):
+        choose("xpu", None, XPU, built, share=True)
+
+
+def test_ranks_pose_as_hosts_only_where_they_must_share():
+    assert choose("auto", None, gpus(1), built, share=True).backend == "nccl"
+    target = choose("auto", None, gpus(2), built, share=True)
+    assert target.shortage(4) is None
+    assert target.rank_environment(1, 2, across_nodes=False) == {}
+    assert target.rank_environment(1, 2, across_nodes=True)
+    ranks = [target.rank_environment(rank, 4, across_nodes=False) for rank in range(4)]
+    assert len({each["NCCL_HOSTID"] for each in ranks}) == 4
+    assert {(each["NCCL_NET"], each["NCCL_IB_DISABLE"]) for each in ranks} == {("Socket", "1")}
+
+
+def test_the_allocator_model_is_refused_off_sim():
+    with pytest.raises(TargetError, match="is for sim, and the device is cuda"):
+        choose("auto", None, gpus(2), built, caching_allocator=True)
+
+
 def test_ranks_take_the_leased_devices():
     assert place_ranks([2, 5], 2) == [2, 5]
     assert place_ranks([], 3) == [0, 1, 2]
@@ -89,8 +117,8 @@ def test_pools_are_counted_by_devices_and_else_by_cores():
     assert choose("sim", None, BARE, built).pools(2, cores=6) == 3
 
 
-@pytest.mark.parametrize(("backend", "bound"), [("nccl", torch.device("cuda:5")), ("gloo", None)])
-def test_a_rank_binds_its_gpu_before_it_joins(monkeypatch, backend, bound):
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_a_rank_takes_its_gpu_before_it_joins_and_binds_no_group_to_it(monkeypatch, backend):
     calls = mock.Mock()
     calls.attach_mock(mock.create_autospec(torch.distributed.init_process_group), "join")
     monkeypatch.setattr(torch.accelerator, "set_device_index", calls.bind)
@@ -101,15 +129,23 @@ def test_a_rank_binds_its_gpu_before_it_joins(monkeypatch, backend, bound):
     assert bind == mock.call.bind(5)
     assert join.args == (backend,)
     assert (join.kwargs["rank"], join.kwargs["world_size"]) == (1, 2)
-    assert join.kwargs["device_id"] == bound
+    assert "device_id" not in join.kwargs
 
 
-def test_gpus_are_named_by_uuid_so_that_leases_ignore_their_numbering(monkeypatch):
-    cards = [SimpleNamespace(uuid=uuid, name="H100") for uuid in ("b7", "a3")]
+def survey(monkeypatch, *uuids):
+    cards = [SimpleNamespace(uuid=uuid, name="H100", pci_bus_id=7) for uuid in uuids]
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
-    machine = devices.survey()
+    return devices.survey()
+
+
+def test_gpus_with_one_uuid_get_names_of_their_own(monkeypatch):
+    assert len(set(survey(monkeypatch, "00", "00").devices)) == 2
+
+
+def test_gpus_are_named_by_uuid_so_that_leases_ignore_their_numbering(monkeypatch):
+    machine = survey(monkeypatch, "b7", "a3")
     assert (machine.devices, machine.default_backend) == (["cuda-b7", "cuda-a3"], "nccl")
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from fsdp_conformance.harness.clauses import AREAS, area_order, catalogue
 from fsdp_conformance.harness.report.html import charts
 from fsdp_conformance.harness.report.model import CaseRecord, Report
-from fsdp_conformance.harness.report.summary import device_words
+from fsdp_conformance.harness.report.summary import device_notes, device_words
 from fsdp_conformance.harness.report.verdict import violations
 from fsdp_conformance.harness.status import RED, Status
 
@@ -69,6 +69,7 @@ def render(report: Report) -> str:
     return environment.get_template("page.html").render(
         report=report,
         device=device_words(report.environment),
+        device_notes=device_notes(report.environment),
         unmet=list(dict.fromkeys(case.clause for case in violations(report.cases))),
         areas=_by_area(report.cases),
         area_texts=AREAS,

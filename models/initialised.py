@@ -75,7 +75,8 @@ def ramp(layer: Layer) -> None:
     """Each weight depends on its row and its column, and needs no rounding."""
     constants(layer)
     ones = torch.ones_like(layer.weight)
-    layer.weight.copy_(ones.cumsum(0) / 16 - ones.cumsum(1) * 11 / 128)
+    damping = 4 ** (layer.inputs // 10).bit_length()  # Or a wide layer would saturate.
+    layer.weight.copy_((ones.cumsum(0) / 16 - ones.cumsum(1) * 11 / 128) / damping)
 
 
 def blank_row(layer: Layer) -> None:

@@ -24,8 +24,8 @@ class Wide(Chain):
 
     UNITS = tuple(str(index) for index in range(1, 9))
 
-    def __init__(self) -> None:
-        super().__init__(95, *(Dense(95, 95) for _ in range(9)))
+    def __init__(self, width: int = 95) -> None:
+        super().__init__(width, *(Dense(width, width) for _ in range(9)))
 
 
 class Gaps(Chain):

@@ -4,22 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance.harness import Capability, Meter, Policy, Sharded, World
+from fsdp_conformance.harness import Capability, Meter, Policy, Sharded, Strategy, World
 from fsdp_conformance.models.stack import SAVED, Stack
+from fsdp_conformance.suites._bounds import DEPTHS, Sizes
 from fsdp_conformance.suites._cases import total
-
-DEPTHS = (6, 12)
-"""The smaller is deep enough for every prefetch and pending reduction to be in flight."""
-RESTING, WORKING = 2, 8
-"""The units to spare: for lasting buffers, and for what is gathered and being reduced as well."""
-ROUNDING = 0.03
-"""The part of a unit that is allowed for each layer's padding and the allocator's rounding."""
 
 WITH_GRADIENTS = (
     "between backward passes",
@@ -31,24 +24,11 @@ WITH_GRADIENTS = (
 Readings = dict[str, int]
 
 
-@dataclass(frozen=True)
-class Sizes:
-    width: int
-    rows: int
-
-    @classmethod
-    def on(cls, world: World, *, wide_batch: bool = False) -> Sizes:
-        # CUDA may round a block up by 1 MiB, which is small only beside a layer of 64 MiB.
-        width = 127 if world.device.type == "sim" else 4095
-        return cls(width, width if wide_batch else 1)
-
-    @property
-    def unit(self) -> int:
-        return 4 * self.width * (self.width + 1)
-
-    @property
-    def activation(self) -> int:
-        return 4 * self.width * self.rows
+def sizes_on(
+    world: World, ranks: int | None = None, *, wide_batch: bool = False, gathered: bool = False
+) -> Sizes:
+    rounds = world.rounds_allocations
+    return Sizes.fit(ranks or world.size, rounds, wide_batch=wide_batch, gathered=gathered)
 
 
 def read_steps(
@@ -92,13 +72,18 @@ class Footprint:
         **more: Any,
     ) -> None:
         """`dtype` is the input's, `first` goes to `read_steps` and `more` to the recipe."""
-        self.sizes = sizes = Sizes.on(world, wide_batch=wide_batch)
-        self.share = 1 / world.size
+        self.sizes = sizes = sizes_on(
+            world,
+            world.size // (more.get("replicas") or 1),
+            wide_batch=wide_batch,
+            gathered=first is False or more.get("strategy", Strategy.FULL) != Strategy.FULL,
+        )
         self._depths = depths
         buffered = world.supports(Capability.GRADIENT_BUFFER) and not more.get("cpu_offload")
         self.gradient_buffer = float(buffered)
         """The shares that are held for gradients even while there are none."""
-        self._saved = (1 if checkpointed else SAVED) * sizes.activation * dtype.itemsize / 4
+        self._saved = 1 if checkpointed else SAVED
+        self._itemsize = dtype.itemsize
         self._readings: list[Readings] = []
         x = torch.ones(sizes.rows, sizes.width, dtype=dtype, device=world.device)
         for depth in depths:
@@ -109,6 +94,7 @@ class Footprint:
 
             recipe = world.recipe(build, Stack.units(depth) if units is None else units, **more)
             meter = Meter(world.device)
+            self._workspace = meter.workspace
             model = world.shard(recipe)
             readings = {"the peak of sharding": meter.peak(), "after sharding": meter.held()}
             readings |= read_steps(meter, model, x, first)
@@ -123,7 +109,7 @@ class Footprint:
         unit, (few, many) = self.sizes.unit, self._depths
         shares += 0 if when in WITH_GRADIENTS else self.gradient_buffer
         in_pass = "forward" in when or "peak of backward" in when
-        layer = unit * (shares * self.share + wholes + ROUNDING) + self._saved * in_pass
+        layer = self.sizes.layer(shares, wholes, self._saved * in_pass, self._itemsize, (few, many))
         shallow, deep = (readings[when] for readings in self._readings)
         added = (deep - shallow) / (many - few)
         if added > layer:
@@ -132,7 +118,7 @@ class Footprint:
                 f"({added / unit:.2f}× its size), and may add {layer:.0f}"
             )
         working = in_pass or "peak" in when
-        spare = WORKING * unit + 2 * SAVED * self.sizes.activation if working else RESTING * unit
+        spare = self.sizes.spare(working) + self._workspace * working
         if deep > (limit := many * layer + spare):
             raise AssertionError(
                 f"{when}: the device holds {deep} bytes for {many} layers of {unit}, "

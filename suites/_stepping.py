@@ -10,9 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.harness import OptimizerFactory, World, assert_close
-
-SLACK = 1.0625
-"""How far padding and uneven cuts may take a rank beyond an equal share of a large model."""
+from fsdp_conformance.suites._bounds import SHARE_SLACK
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -58,7 +56,7 @@ def assert_shared_out(world: World, mine: Tensor | None, total: int, what: str) 
     __tracebackhide__ = True
     ranks = world.gather(torch.empty(0) if mine is None else mine)
     sizes = [len(each) for each in ranks]
-    if max(sizes) > SLACK * total / world.size or sum(sizes) < total:
+    if max(sizes) > SHARE_SLACK * total / world.size or sum(sizes) < total:
         raise AssertionError(f"the ranks must divide {total} elements of {what}, but hold {sizes}")
     return torch.cat(ranks)
 

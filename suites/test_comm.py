@@ -28,21 +28,21 @@ from fsdp_conformance.harness import (
     world_size,
 )
 from fsdp_conformance.models.stack import Recomputed, Stack
+from fsdp_conformance.suites._bounds import WIRE_SLACK, width_to_send
 from fsdp_conformance.suites._cases import Arguments, cases, total
 from fsdp_conformance.suites._training import frozen
+from fsdp_conformance.suites._wire import WEIGHTS, require_visible
 
 pytestmark = min_world_size(2)
 
-DEPTH, WIDTH = 5, 127
-MODEL = 4 * DEPTH * WIDTH * (WIDTH + 1)
-SLACK = 0.03
-"""The part of the model's bytes that is allowed for padding, flags and norms."""
-WEIGHTS = {
-    "gathered": {"all_gather": 1, "broadcast": 1},
-    "reduced": {"reduce_scatter": 1, "reduce": 1, "all_reduce": 2},
-}
+DEPTH = 5
 
 Kind = Callable[[int, int], Stack]
+
+
+def model_bytes(world: World) -> int:
+    width = width_to_send(world.size)
+    return 4 * DEPTH * width * (width + 1)
 
 
 class Run:
@@ -51,13 +51,14 @@ class Run:
     def __init__(
         self, world: World, freeze: Sequence[str] = (), kind: Kind = Stack, **more: Any
     ) -> None:
-        build = frozen(lambda: kind(DEPTH, WIDTH), freeze)
+        self.width = width = width_to_send(world.size)
+        build = frozen(lambda: kind(DEPTH, width), freeze)
         recipe = world.recipe(build, Stack.units(DEPTH), optimizer=adam, **more)
         self.model: Sharded = world.shard(recipe)
         precision = recipe.options.precision
         dtype = precision.param if precision else None
-        self.x = torch.ones(1, WIDTH, device=world.device, dtype=dtype)
-        self.step()
+        self.x = torch.ones(1, width, device=world.device, dtype=dtype)
+        require_visible(world, self.step(), (DEPTH - len(freeze)) * width * (width + 1), **more)
 
     def backward(self) -> list[Collective]:
         with record_collectives() as wire:
@@ -72,23 +73,24 @@ class Run:
         return wire
 
 
-def assert_moves(wire: Sequence[Collective], **bounds: tuple[float, float]) -> None:
+def assert_moves(world: World, wire: Sequence[Collective], **bounds: tuple[float, float]) -> None:
     """The gathered and the reduced bytes lie within these multiples of the model's. What is sent
     in any other way counts against their sum."""
     __tracebackhide__ = True
+    model = model_bytes(world)
     calls = [each for each in wire if len(each.ranks) != 1]
     moved = {
-        kind: sum(weights.get(each.op, 0) * each.nbytes for each in calls) / MODEL
+        kind: sum(weights.get(each.op, 0) * each.nbytes for each in calls) / model
         for kind, weights in WEIGHTS.items()
     }
     known = {"recv", *WEIGHTS["gathered"], *WEIGHTS["reduced"]}
-    other = sum(each.nbytes for each in calls if each.op not in known) / MODEL
+    other = sum(each.nbytes for each in calls if each.op not in known) / model
     for kind, (least, most) in bounds.items():
-        if not least - SLACK - other <= moved[kind] <= most + SLACK:
+        if not least - WIRE_SLACK - other <= moved[kind] <= most + WIRE_SLACK:
             wanted = f"{least:g}" if least == most else f"from {least:g} to {most:g}"
             raise AssertionError(f"{moved[kind]:.2f}× the model is {kind}, and must be {wanted}")
     room = sum(most - moved[kind] for kind, (_, most) in bounds.items())
-    assert other <= max(room, 0) + SLACK, f"{other:.2f}× the model is sent in other ways"
+    assert other <= max(room, 0) + WIRE_SLACK, f"{other:.2f}× the model is sent in other ways"
 
 
 @clause("comm.full", Level.CORE)
@@ -98,7 +100,7 @@ def test_full(fsdp_world: World) -> None:
     wire = Run(fsdp_world).step()
     fsdp_world.record("collectives", [(each.op, each.nbytes) for each in wire])
 
-    assert_moves(wire, gathered=(1, 2), reduced=(1, 1))
+    assert_moves(fsdp_world, wire, gathered=(1, 2), reduced=(1, 1))
 
 
 @clause("comm.options", Level.OPTIONAL)
@@ -111,19 +113,26 @@ def test_full(fsdp_world: World) -> None:
 )
 def test_options(fsdp_world: World, options: Arguments) -> None:
     """Offload and prefetching must not add to the bytes of a step."""
-    assert_moves(Run(fsdp_world, **options).step(), gathered=(1, 2), reduced=(1, 1))
+    assert_moves(fsdp_world, Run(fsdp_world, **options).step(), gathered=(1, 2), reduced=(1, 1))
 
 
 @clause("comm.grad_op", Level.OPTIONAL, needs=[Capability.SHARD_GRAD_OP])
 def test_grad_op(fsdp_world: World) -> None:
     """Without resharding after forward, a step must gather P and reduce P."""
-    assert_moves(Run(fsdp_world, strategy=Strategy.GRAD_OP).step(), gathered=(1, 1), reduced=(1, 1))
+    assert_moves(
+        fsdp_world,
+        Run(fsdp_world, strategy=Strategy.GRAD_OP).step(),
+        gathered=(1, 1),
+        reduced=(1, 1),
+    )
 
 
 @clause("comm.no_shard", Level.OPTIONAL, needs=[Capability.NO_SHARD])
 def test_no_shard(fsdp_world: World) -> None:
     """Without sharding a step must gather nothing, and must all-reduce the gradients once."""
-    assert_moves(Run(fsdp_world, strategy=Strategy.NONE).step(), gathered=(0, 0), reduced=(2, 2))
+    assert_moves(
+        fsdp_world, Run(fsdp_world, strategy=Strategy.NONE).step(), gathered=(0, 0), reduced=(2, 2)
+    )
 
 
 @clause("comm.evaluation", Level.CORE)
@@ -134,7 +143,7 @@ def test_evaluation(fsdp_world: World) -> None:
     with record_collectives() as wire, torch.no_grad():
         run.model.forward(run.x)
 
-    assert_moves(wire, gathered=(0, 1), reduced=(0, 0))
+    assert_moves(fsdp_world, wire, gathered=(0, 1), reduced=(0, 0))
 
 
 @clause("comm.frozen", Level.RECOMMENDED)
@@ -142,7 +151,7 @@ def test_frozen(fsdp_world: World) -> None:
     """Frozen units should not be reduced."""
     wire = Run(fsdp_world, freeze=["1", "2", "3"]).step()
 
-    assert_moves(wire, gathered=(0, 2), reduced=(2 / DEPTH, 2 / DEPTH))
+    assert_moves(fsdp_world, wire, gathered=(0, 2), reduced=(2 / DEPTH, 2 / DEPTH))
 
 
 @clause("comm.checkpointing", Level.RECOMMENDED)
@@ -150,7 +159,7 @@ def test_frozen(fsdp_world: World) -> None:
 def test_checkpointing(fsdp_world: World, kind: Kind) -> None:
     """Under activation checkpointing, inside a unit or around it, one gather should serve both the
     recomputation and the backward."""
-    assert_moves(Run(fsdp_world, kind=kind).step(), gathered=(1, 2), reduced=(1, 1))
+    assert_moves(fsdp_world, Run(fsdp_world, kind=kind).step(), gathered=(1, 2), reduced=(1, 1))
 
 
 @clause("comm.no_sync_gathers", Level.OPTIONAL, needs=[Capability.NO_SYNC])
@@ -163,7 +172,7 @@ def test_no_sync_gathers(fsdp_world: World, bound: tuple[Strategy, int]) -> None
     with run.model.no_sync():
         wire = run.backward()
 
-    assert_moves(wire, gathered=(0, most))
+    assert_moves(fsdp_world, wire, gathered=(0, most))
 
 
 @clause("comm.no_sync", Level.OPTIONAL, needs=[Capability.NO_SYNC])
@@ -178,8 +187,8 @@ def test_no_sync(fsdp_world: World, strategy: Strategy) -> None:
         with context:
             reduced.append(sum(c.nbytes for c in run.backward() if c.op in WEIGHTS["reduced"]))
 
-    alone, silent, last = reduced
-    assert alone >= MODEL, f"a backward must reduce the model's {MODEL} bytes, not {alone}"
+    (alone, silent, last), model = reduced, model_bytes(fsdp_world)
+    assert alone >= model, f"a backward must reduce the model's {model} bytes, not {alone}"
     assert silent == 0, f"{silent} bytes are reduced under no_sync"
     assert last <= alone, f"{last} bytes are reduced after no_sync, and {alone} without it"
 
@@ -189,12 +198,15 @@ def test_no_sync(fsdp_world: World, strategy: Strategy) -> None:
 def test_dtypes(fsdp_world: World, reduce: torch.dtype | None) -> None:
     """Under mixed precision, parameters must travel in their low dtype and gradients in the
     reduction's, so that the bytes shrink accordingly."""
-    wire = Run(fsdp_world, precision=Precision(torch.bfloat16, reduce)).step()
+    run = Run(fsdp_world, precision=Precision(torch.bfloat16, reduce))
+    wire = run.step()
 
-    assert_moves(wire, gathered=(0.5, 1), reduced=(1, 1) if reduce else (0.5, 0.5))
+    assert_moves(fsdp_world, wire, gathered=(0.5, 1), reduced=(1, 1) if reduce else (0.5, 0.5))
     expected = {"gathered": "bfloat16", "reduced": "float32" if reduce else "bfloat16"}
     for kind, dtype in expected.items():
-        wrong = [c for c in wire if c.op in WEIGHTS[kind] and c.numel > WIDTH and c.dtype != dtype]
+        wrong = [
+            c for c in wire if c.op in WEIGHTS[kind] and c.numel > run.width and c.dtype != dtype
+        ]
         assert not wrong, f"what is {kind} must be {dtype}, unlike {wrong[0]}"
 
 
@@ -223,9 +235,13 @@ def test_hybrid(fsdp_world: World) -> None:
     wire = Run(fsdp_world, replicas=2).step()
 
     stray = [each for each in wire if each.ranks not in (replica, column)]
-    assert_moves(stray, gathered=(0, 0), reduced=(0, 0))
-    assert_moves([c for c in wire if c.ranks == replica], gathered=(1, 2), reduced=(1, 1))
-    assert_moves([c for c in wire if c.ranks == column], gathered=(0, 0), reduced=(1, 1))
+    assert_moves(fsdp_world, stray, gathered=(0, 0), reduced=(0, 0))
+    assert_moves(
+        fsdp_world, [c for c in wire if c.ranks == replica], gathered=(1, 2), reduced=(1, 1)
+    )
+    assert_moves(
+        fsdp_world, [c for c in wire if c.ranks == column], gathered=(0, 0), reduced=(1, 1)
+    )
     assert_same_order(fsdp_world, wire)
 
 
@@ -242,4 +258,4 @@ def test_no_replica_sync(fsdp_world: World) -> None:
         wire = run.backward()
 
     crossing = [each for each in wire if each.ranks != (first, first + 1)]
-    assert_moves(crossing, gathered=(0, 0), reduced=(0, 0))
+    assert_moves(fsdp_world, crossing, gathered=(0, 0), reduced=(0, 0))

@@ -59,6 +59,12 @@ def from_meta(
     return world.trial(recipe, reference=lambda: Layers(expected or initialiser, width, tied=tied))
 
 
+def row_for_each(world: World) -> int:
+    """An odd width that is no less than the number of ranks. `ramp` copies a whole tensor into a
+    weight, and DTensor refuses to cut one that has fewer rows than that."""
+    return max(5, world.size | 1)
+
+
 def assert_as_eager(trial: Trial) -> None:
     """Collective: every parameter and buffer is exactly the eager model's, and training agrees."""
     __tracebackhide__ = True
@@ -102,7 +108,8 @@ def test_constants(
 def test_by_position(fsdp_world: World, initialiser: Initialiser) -> None:
     """`reset_parameters` must act on a parameter as a whole: values that depend on an element's
     position, and a write to one row, must come out as in eager construction."""
-    assert_as_eager(from_meta(fsdp_world, initialiser))
+    width = row_for_each(fsdp_world) if initialiser is initialised.ramp else 5
+    assert_as_eager(from_meta(fsdp_world, initialiser, width=width))
 
 
 @clause("init.tied", Level.OPTIONAL, needs=META)
@@ -125,7 +132,8 @@ def test_deferred(fsdp_world: World, units: Sequence[str]) -> None:
             initialised.ramp(module)
 
     ramp, unwanted = initialised.ramp, initialised.uniform
-    assert_as_eager(from_meta(fsdp_world, unwanted, units, expected=ramp, initialise=initialise))
+    more: Arguments = {"width": row_for_each(fsdp_world), "initialise": initialise}
+    assert_as_eager(from_meta(fsdp_world, unwanted, units, expected=ramp, **more))
 
 
 @clause("init.random", Level.OPTIONAL, needs=META)

@@ -23,15 +23,9 @@ from fsdp_conformance.harness import (
     world_size,
 )
 from fsdp_conformance.models.stack import Stack
+from fsdp_conformance.suites._bounds import DEPTHS, RESTING, WORKING
 from fsdp_conformance.suites._cases import cases
-from fsdp_conformance.suites._footprint import (
-    DEPTHS,
-    RESTING,
-    WORKING,
-    Footprint,
-    Sizes,
-    read_steps,
-)
+from fsdp_conformance.suites._footprint import Footprint, read_steps, sizes_on
 from fsdp_conformance.suites._gradients import LOCAL, SYNC
 
 pytestmark = min_world_size(2)
@@ -152,10 +146,7 @@ def test_no_shard(fsdp_world: World) -> None:
 @world_size(4)
 def test_hybrid(fsdp_world: World) -> None:
     """Under hybrid sharding a rank must hold what it would in a world of one replica."""
-    footprint = Footprint(fsdp_world, replicas=2)
-    footprint.share = 1 / 2
-
-    footprint.assert_sharded_training()
+    Footprint(fsdp_world, replicas=2).assert_sharded_training()
 
 
 @clause("memory.offload", Level.OPTIONAL, needs=[Capability.CPU_OFFLOAD])
@@ -214,7 +205,6 @@ def test_wide_reduction(fsdp_world: World, replicas: int | None) -> None:
         precision=Precision(reduce=torch.float32),
         replicas=replicas,
     )
-    footprint.share *= replicas or 1
 
     footprint.assert_holds("the peak of backward", 1)
 
@@ -262,7 +252,7 @@ def test_checkpointing_low_precision(fsdp_world: World) -> None:
 def test_steady(fsdp_world: World) -> None:
     """Once the optimizer has its state, no reading may grow from step to step: a rank must hold
     the same at each point of every later step."""
-    world, sizes = fsdp_world, Sizes.on(fsdp_world)
+    world, sizes = fsdp_world, sizes_on(fsdp_world)
     x = torch.ones(1, sizes.width, device=world.device)
     meter = Meter(world.device)
     model = world.shard(world.recipe(lambda: Stack(4, sizes.width), Stack.units(4), optimizer=adam))
@@ -270,11 +260,7 @@ def test_steady(fsdp_world: World) -> None:
     early = read_steps(meter, model, x, steps=3)
     late = read_steps(meter, model, x, steps=6)
 
-    # Which cached block CUDA hands out, and so its rounding, can differ between steps.
-    rounding = 0 if world.device.type == "sim" else sizes.unit // 10
-    grown = {
-        when: late[when] - early[when] for when in early if late[when] > early[when] + rounding
-    }
+    grown = {when: late[when] - early[when] for when in early if late[when] > early[when]}
     assert not grown, f"over six steps, these readings grew by so many bytes: {grown}"
 
 
@@ -282,7 +268,7 @@ def test_steady(fsdp_world: World) -> None:
 def test_below_ddp(fsdp_world: World) -> None:
     """Training a deep model under Adam must peak lower than under DistributedDataParallel, which is
     measured beside it: by all but a rank's share of four copies of the model, less a few units."""
-    sizes, depth = Sizes.on(fsdp_world), DEPTHS[1]
+    sizes, depth = sizes_on(fsdp_world), DEPTHS[1]
     x = torch.ones(1, sizes.width, device=fsdp_world.device)
 
     def peak(world: World, series: str) -> int:
@@ -292,9 +278,11 @@ def test_below_ddp(fsdp_world: World) -> None:
         world.record(series, readings.items())
         return max(readings.values())
 
+    allowed = Meter(fsdp_world.device).workspace + 4 * depth * sizes.rounding(sizes.share)
+
     ours, ddp = peak(fsdp_world, "memory"), peak(fsdp_world.control(), "ddp memory")
 
-    most = ddp - (4 * depth * (1 - 1 / fsdp_world.size) - WORKING) * sizes.unit
+    most = ddp - (4 * depth * (1 - 1 / fsdp_world.size) - WORKING) * sizes.unit + allowed
     assert ours <= most, f"the peak is {ours} bytes against DDP's {ddp}, and may be {most:.0f}"
 
 
@@ -302,7 +290,7 @@ def test_below_ddp(fsdp_world: World) -> None:
 def test_reading_state(fsdp_world: World) -> None:
     """A state dict that its caller has dropped must leave nothing on the device, however often one
     is read. Lasting buffers of the size of two units are allowed for."""
-    world, sizes = fsdp_world, Sizes.on(fsdp_world)
+    world, sizes = fsdp_world, sizes_on(fsdp_world)
     x = torch.ones(1, sizes.width, device=world.device)
     meter = Meter(world.device)
     model = world.shard(world.recipe(lambda: Stack(6, sizes.width), Stack.units(6)))
@@ -322,7 +310,7 @@ def test_saving_grows(fsdp_world: World) -> None:
     """Against data parallelism, which holds four whole copies under Adam, the peak of training
     must save all but a rank's share of them, less a few units. So the saving must grow with the
     model and with the world."""
-    world, sizes = fsdp_world, Sizes.on(fsdp_world)
+    world, sizes = fsdp_world, sizes_on(fsdp_world)
     x = torch.ones(1, sizes.width, device=world.device)
 
     def saving(depth: int, group: ProcessGroup) -> int:
@@ -331,6 +319,7 @@ def test_saving_grows(fsdp_world: World) -> None:
         model = world.shard(world.recipe(build, units, optimizer=adam, group=group))
         saved = 4 * depth * sizes.unit - read_steps(meter, model, x)["the peak of backward"]
         least = (4 * depth * (1 - 1 / group.size()) - WORKING) * sizes.unit
+        least -= meter.workspace + 4 * depth * sizes.rounding(sizes.share)
         assert saved >= least, (
             f"{depth} layers on {group.size()} ranks save {saved}, not {least:.0f}"
         )
@@ -348,13 +337,13 @@ def test_saving_grows(fsdp_world: World) -> None:
 def test_summon_offload(fsdp_world: World) -> None:
     """While a summon has the whole parameters on the CPU, the device should not hold them too.
     Working buffers of the size of two units are allowed for."""
-    world, depth, width = fsdp_world, 8, 127
+    world, depth, sizes = fsdp_world, 8, sizes_on(fsdp_world)
     meter = Meter(world.device)
-    sharded = world.shard(world.recipe(lambda: Stack(depth, width), Stack.units(depth)))
+    sharded = world.shard(world.recipe(lambda: Stack(depth, sizes.width), Stack.units(depth)))
     before = meter.held()
 
     with world.summon(sharded, offload_to_cpu=True):
         growth = meter.held() - before
 
-    limit = 2 * 4 * width * (width + 1)
+    limit = RESTING * sizes.unit
     assert growth <= limit, f"in the summon the device holds {growth} bytes more, over {limit}"

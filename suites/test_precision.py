@@ -28,6 +28,7 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.models import Bundled, Nested, SmallIntegers, narrow_resnet, resnet50
 from fsdp_conformance.suites._cases import FP16, cases
 from fsdp_conformance.suites._checks import assert_dtype, assert_used, copies, weights
+from fsdp_conformance.suites._wire import require_visible
 
 MIXED = Capability.MIXED_PRECISION
 FULL_NORMS = [MIXED, Capability.BATCH_NORM_FULL_PRECISION]
@@ -102,6 +103,7 @@ def test_wire_dtypes(fsdp_world: World, param: Dtype, reduce: Dtype, buffer: Dty
     for _ in range(2):
         with record_collectives() as wire:
             trial.backward(trial.forward())
+        require_visible(fsdp_world, wire, elements, precision=recipe.options.precision)
 
         for kind, ops in kinds.items():
             calls = [each for each in wire if each.op in ops and "float" in each.dtype]

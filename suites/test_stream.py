@@ -6,7 +6,9 @@ their inputs on the device first, and look at nothing until they are over.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -44,23 +46,28 @@ each_place = cases("offload", **OFFLOADS)
 each_precision = cases("precision", fp32=None, bf16=PRECISIONS["bf16"])
 
 
-def stack(checkpointed: bool) -> nn.Module:
+def stack(checkpointed: bool, width: int) -> nn.Module:
     # The root computes something after the last unit, so that the two do not share an output.
-    return Stack(DEPTH, WIDTH, checkpointed=checkpointed).append(nn.Tanh())
+    return Stack(DEPTH, width, checkpointed=checkpointed).append(nn.Tanh())
 
 
 class Loop:
     """A sharded stack, its inputs, and the tensors that a program has kept."""
 
     def __init__(
-        self, world: World, freeze: bool = False, checkpointed: bool = False, **more: Any
+        self,
+        world: World,
+        freeze: bool = False,
+        checkpointed: bool = False,
+        width: int = WIDTH,
+        **more: Any,
     ) -> None:
-        build = frozen(lambda: stack(checkpointed), ["2"] * freeze)
+        build = frozen(lambda: stack(checkpointed, width), ["2"] * freeze)
         plain = world.seeded(build)()
         self.probe = ModelProbe(plain)
         recipe = world.recipe(lambda: plain, Stack.units(DEPTH), optimizer=adam, **more)
         precision = recipe.options.precision
-        inputs = torch.randn(12, 3, WIDTH, generator=world.generator())
+        inputs = torch.randn(12, 3, width, generator=world.generator())
         self._inputs = iter(inputs.to(world.device, precision.param if precision else None))
         self.model: Sharded = world.shard(recipe)
         self.kept: list[Tensor] = []
@@ -229,7 +236,10 @@ def test_checkpoint(fsdp_world: World, tmp_path: Path) -> None:
         loop.step()
         loop.model.load_shards(folder, optimizer=True)
 
-    assert_race_free(fsdp_world, roll_back)
+    # Every rank gets a row, since empty shards have a clause of their own.
+    ranks = fsdp_world.size
+    width = next(rows for rows in count(WIDTH) if math.ceil(rows / ranks) * (ranks - 1) < rows)
+    assert_race_free(fsdp_world, roll_back, width=width)
 
 
 @clause("stream.hybrid", Level.OPTIONAL, needs=[Capability.HYBRID])

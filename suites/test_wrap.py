@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import nn
 
@@ -28,6 +29,7 @@ from fsdp_conformance.models import Dense, Hollow, Nested
 from fsdp_conformance.models.dense import Stage
 from fsdp_conformance.models.layouts import Aliased, Chain, Experts, Gaps, Tied, Tiny, Wide
 from fsdp_conformance.models.transformer import Transformer
+from fsdp_conformance.suites._bounds import SHARE_SLACK, rounding, width_to_divide
 from fsdp_conformance.suites._cases import cases, each_optimizer, each_strategy
 from fsdp_conformance.suites._checks import (
     assert_divided,
@@ -36,7 +38,7 @@ from fsdp_conformance.suites._checks import (
     weights,
 )
 from fsdp_conformance.suites._gradients import SYNC, train_accumulating
-from fsdp_conformance.suites._stepping import SLACK, StepProbe, assert_each_once, assert_shared_out
+from fsdp_conformance.suites._stepping import StepProbe, assert_each_once, assert_shared_out
 from fsdp_conformance.suites._units import owned, owner, wrap_all
 
 LOCAL = Capability.LOCAL_PARAMETERS
@@ -46,6 +48,10 @@ Layout = tuple[Callable[[], nn.Module], Sequence[str]]
 """A model and its units."""
 
 each_division = cases("units", single=(), nested=Wide.UNITS)
+
+
+def wide(world: World) -> Callable[[], Wide]:
+    return partial(Wide, width_to_divide(world.size))
 
 
 def elements(trial: Trial) -> int:
@@ -98,7 +104,7 @@ def test_parameters_divided(fsdp_world: World, units: Sequence[str]) -> None:
 
     The layout is free. A sixteenth of a share is allowed for padding and uneven cuts."""
     world, probe = fsdp_world, StepProbe(adam)
-    trial = world.trial(world.recipe(Wide, units, optimizer=probe))
+    trial = world.trial(world.recipe(wide(world), units, optimizer=probe))
 
     for _ in range(2):
         trial.backward(trial.forward())
@@ -115,7 +121,7 @@ def test_gradients_divided(fsdp_world: World, units: Sequence[str]) -> None:
     """The gradients that the ranks' optimizers step with must be divided among the ranks: no rank
     may hold much more than an equal share."""
     world, probe = fsdp_world, StepProbe(adam)
-    trial = world.trial(world.recipe(Wide, units, optimizer=probe))
+    trial = world.trial(world.recipe(wide(world), units, optimizer=probe))
 
     for _ in range(2):
         trial.train(1)
@@ -130,7 +136,7 @@ def test_optimizer_state_divided(fsdp_world: World, units: Sequence[str]) -> Non
     """State that an optimizer keeps for each element must be divided among the ranks: no rank may
     hold much more than an equal share."""
     world, probe = fsdp_world, StepProbe(adam)
-    trial = world.trial(world.recipe(Wide, units, optimizer=probe))
+    trial = world.trial(world.recipe(wide(world), units, optimizer=probe))
 
     trial.train(2)
 
@@ -149,7 +155,7 @@ def test_memory_divided(fsdp_world: World) -> None:
     working buffers of the size of two units."""
     world = fsdp_world
     world.require_accelerator("counting bytes")
-    plain = Wide().to(world.device)
+    plain = wide(world)().to(world.device)
     x = plain.batch(world.generator())[0].detach().to(world.device)
     default_loss(plain(x)).backward()  # The device's own workspaces come into being here.
     size = sum(each.nbytes for each in plain.parameters())
@@ -158,10 +164,12 @@ def test_memory_divided(fsdp_world: World) -> None:
 
     def assert_holds(copies: int, when: str) -> None:
         held = (world.allocated_bytes() or 0) - start
-        limit = int(SLACK * copies * size / world.size + 2 * size / len(plain))
+        limit = int(SHARE_SLACK * copies * size / world.size + 2 * size / len(plain))
+        tensors = [*plain.parameters()] * copies + [*plain.buffers()]
+        limit += world.rounds_allocations * sum(rounding(t.nbytes / world.size) for t in tensors)
         assert held <= limit, f"{when} the device holds {held} bytes, and may hold {limit}"
 
-    sharded = world.shard(world.recipe(Wide, Wide.UNITS, optimizer=adam))
+    sharded = world.shard(world.recipe(wide(world), Wide.UNITS, optimizer=adam))
     assert_holds(1 + world.supports(Capability.GRADIENT_BUFFER), "after sharding")
     for moments in (0, 2):
         sharded.backward(default_loss(sharded.forward(x)))
@@ -211,7 +219,7 @@ def test_kept_until_backward(fsdp_world: World) -> None:
     """When only gradients and optimizer state are sharded, every unit must stay gathered from its
     forward until its backward, and must then be freed. The optimizer must still step shards."""
     world, probe = fsdp_world, StepProbe(adam)
-    recipe = world.recipe(Wide, Wide.UNITS, optimizer=probe, strategy=Strategy.GRAD_OP)
+    recipe = world.recipe(wide(world), Wide.UNITS, optimizer=probe, strategy=Strategy.GRAD_OP)
     trial = world.trial(recipe, watch=True)
 
     for _ in range(2):

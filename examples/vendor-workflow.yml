@@ -1,4 +1,5 @@
 # Copy this to .github/workflows/ in your library's repository, and set the two variables.
+# For the job on GPUs, also set the repository's variable HAS_GPU_RUNNER to true.
 name: FSDP conformance
 
 on:
@@ -10,19 +11,18 @@ permissions:
 
 env:
   ADAPTER: mylib_adapter.py:MylibAdapter
-  SUITE: fsdp-conformance  # What pip installs: a pinned release, a wheel or a git URL.
+  # The suite is not on PyPI. Give a wheel or a folder in your repository, or git+URL@COMMIT.
+  SUITE: ./vendor/fsdp-conformance
 
 jobs:
   conformance:
     strategy:
       fail-fast: false
       matrix:
-        include:
-          - device: sim
-            runner: ubuntu-latest
-          - device: cuda
-            runner: [self-hosted, linux, gpu]
-    runs-on: ${{ matrix.runner }}
+        # A job for a runner that does not exist would queue for a day.
+        device: ${{ fromJSON(vars.HAS_GPU_RUNNER == 'true' && '["sim", "cuda"]' || '["sim"]') }}
+    runs-on: >-
+      ${{ fromJSON(matrix.device == 'cuda' && '["self-hosted", "linux", "gpu"]' || '["ubuntu-latest"]') }}
     timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4

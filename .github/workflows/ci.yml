@@ -26,10 +26,12 @@ jobs:
           path: reports/
 
   gpus:
-    # A pull request from a fork must not run code on our own machines.
+    # Without such a runner the job would queue for a day, so the repository must say that it has
+    # one. A pull request from a fork must not run code on our own machines.
     if: >-
+      vars.HAS_GPU_RUNNER == 'true' && (
       github.event_name != 'pull_request' ||
-      github.event.pull_request.head.repo.full_name == github.repository
+      github.event.pull_request.head.repo.full_name == github.repository)
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 120
     strategy:

@@ -83,6 +83,7 @@ class DdpAdapter(Adapter):
     capabilities = frozenset(
         {
             Capability.SUBGROUP,
+            Capability.MESH,
             Capability.NO_SHARD,
             Capability.UNIT_PARAMETER_GROUPS,
             Capability.PARAMETER_GROUPS,

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        # `from harness import devices` also comes here first, and must go on to the submodule.
+        # `from harness import report` also comes here first, and must go on to the submodule.
         from importlib.util import find_spec
 
         if (name.startswith("__") and name != "__all__") or find_spec(f"{__name__}.{name}"):

@@ -16,25 +16,31 @@ from fsdp_conformance.harness.adapter.recipe import (
     Recipe,
     SizePolicy,
     Strategy,
-    Summon,
+    SummonRequest,
     Wrapping,
 )
-from fsdp_conformance.harness.clauses import Level, clause, min_world_size, world_size
-from fsdp_conformance.harness.combinations import pairwise
-from fsdp_conformance.harness.judge.compare import assert_close, assert_same_tensors, precondition
-from fsdp_conformance.harness.judge.optimizers import adam, adamw, momentum, sgd
-from fsdp_conformance.harness.judge.trial import Pass, Trial, default_loss
+from fsdp_conformance.harness.devices.base import Device, Granularity, Inventory
+from fsdp_conformance.harness.devices.generic import GenericDevice
 from fsdp_conformance.harness.probes.collectives import record_collectives
 from fsdp_conformance.harness.probes.forward import ForwardProbe, Seen
 from fsdp_conformance.harness.probes.memory import Meter
 from fsdp_conformance.harness.probes.model import ModelProbe
 from fsdp_conformance.harness.probes.streams import RaceCheck, expose_races
 from fsdp_conformance.harness.probes.tensors import has_storage
+from fsdp_conformance.harness.protocol.collective import Collective
 from fsdp_conformance.harness.search.space import Conditions, Space, searching
 from fsdp_conformance.harness.signals import NotRun, Refused
-from fsdp_conformance.harness.testcase import TestCase
-from fsdp_conformance.harness.wire import Collective
-from fsdp_conformance.harness.world import World
+from fsdp_conformance.harness.spec.clauses import Level, clause, min_world_size, world_size
+from fsdp_conformance.harness.spec.combinations import pairwise
+from fsdp_conformance.harness.spec.scenario_features import ScenarioFeature
+from fsdp_conformance.harness.testing.compare import assert_close, assert_same_tensors, precondition
+from fsdp_conformance.harness.testing.optimizers import adam, adamw, momentum, sgd
+from fsdp_conformance.harness.testing.testcase import TestCase
+from fsdp_conformance.harness.testing.trial import Pass, Trial, default_loss
+from fsdp_conformance.harness.testing.world import World
+
+Summon = SummonRequest
+"""Its earlier name."""
 
 __all__ = [
     "Adapter",
@@ -43,8 +49,12 @@ __all__ = [
     "ClassPolicy",
     "Collective",
     "Conditions",
+    "Device",
     "ForwardProbe",
+    "GenericDevice",
     "GradsFromStep",
+    "Granularity",
+    "Inventory",
     "Level",
     "Meter",
     "ModelProbe",
@@ -60,6 +70,7 @@ __all__ = [
     "Recipe",
     "ReductionHook",
     "Refused",
+    "ScenarioFeature",
     "Seen",
     "Sharded",
     "ShardedModule",
@@ -69,6 +80,7 @@ __all__ = [
     "StateKind",
     "Strategy",
     "Summon",
+    "SummonRequest",
     "TestCase",
     "Trial",
     "Wording",

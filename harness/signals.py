@@ -1,7 +1,15 @@
-"""Exceptions that give a case a status other than `failed`."""
+"""Exceptions that give a case a status other than `failed`, and the kinds of error.
 
-UNDECLARED = "the adapter does not declare "
-"""Begins the message of `Unsupported`, before the capabilities."""
+Failure messages begin with these classes' full names, so this module cannot move.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import TypeVar
+
+Error = TypeVar("Error", bound=BaseException)
 
 
 class Signal(Exception):
@@ -9,7 +17,11 @@ class Signal(Exception):
 
 
 class Unsupported(Signal):
-    """The case needs a capability that the adapter does not declare."""
+    """The case needs capabilities that the adapter does not declare."""
+
+    def __init__(self, capabilities: Iterable[str]) -> None:
+        self.capabilities = sorted(map(str, capabilities))
+        super().__init__(f"the adapter does not declare {', '.join(self.capabilities)}")
 
 
 class Refused(Signal):
@@ -29,3 +41,28 @@ class NotRunHere(NotRun):
 
 class HarnessError(Signal):
     """The test or the harness is at fault, so the case says nothing about the library."""
+
+
+class ErrorKind(StrEnum):
+    """What went wrong on a rank, as far as anything is decided by it."""
+
+    OTHER = "other"
+    MISMATCH = "mismatch"
+    """Tensors differ from the expected ones."""
+    ILL_CONDITIONED = "ill-conditioned"
+    """Rounding alone would hide a fault."""
+    HARNESS = "harness"
+    """Any other `HarnessError`."""
+    OUT_OF_MEMORY = "out-of-memory"
+    """An allocation failed, or the process got the signal with which the kernel frees memory."""
+
+
+def of_kind(kind: ErrorKind, error: Error) -> Error:
+    """Mark an error. A subclass would change the first line of the failure's message."""
+    vars(error)["fsdp_kind"] = kind
+    return error
+
+
+def kind_of(error: BaseException) -> ErrorKind:
+    unmarked = ErrorKind.HARNESS if isinstance(error, HarnessError) else ErrorKind.OTHER
+    return ErrorKind(vars(error).get("fsdp_kind", unmarked))

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
+from fsdp_conformance.harness import Granularity
 from fsdp_conformance.models.stack import SAVED
 
 ALIGNMENT = 8
@@ -28,7 +29,6 @@ RESTING, WORKING = 2, 8
 """The units to spare: for lasting buffers, and for what is gathered and being reduced as well."""
 MOST_SHARES, MOST_WHOLES = 4, 3
 """The most copies of a layer that any clause allows for."""
-MIB = 1 << 20
 
 
 def padding(width: int, ranks: int) -> float:
@@ -54,12 +54,6 @@ def width_to_send(ranks: int) -> int:
     return _narrowest(127, lambda width: 2 * padding(width, ranks) <= WIRE_SLACK)
 
 
-def rounding(nbytes: float) -> int:
-    """The most that CUDA's allocator adds to a tensor: up to the next 512 bytes, and to a large
-    one the rest of its block, if that is too small to split off."""
-    return 511 + MIB * (nbytes > MIB)
-
-
 @dataclass(frozen=True)
 class Sizes:
     """A stack of square layers in fp32, its input, and what a rank may hold of them."""
@@ -68,15 +62,16 @@ class Sizes:
     rows: int
     ranks: int
     """Those that a layer is divided among."""
-    rounds: bool
-    """The allocator rounds."""
+    granularity: Granularity
 
     @classmethod
-    def fit(cls, ranks: int, rounds: bool, *, wide_batch: bool, gathered: bool) -> Sizes:
+    def fit(
+        cls, ranks: int, granularity: Granularity, *, wide_batch: bool, gathered: bool
+    ) -> Sizes:
         """The smallest that can tell one copy more. `gathered` is for bounds on whole copies."""
 
         def sizes(width: int) -> Sizes:
-            return cls(width, width if wide_batch else 1, ranks, rounds)
+            return cls(width, width if wide_batch else 1, ranks, granularity)
 
         def fits(width: int) -> bool:
             each, padded = sizes(width), padding(width, ranks)
@@ -112,7 +107,8 @@ class Sizes:
         tensor for each parameter, or in one for the whole model."""
         few, many = depths
         padded = copy * (1 + padding(self.width, self.ranks))
-        return self.rounds * max(2 * rounding(padded), rounding(many * padded) / (many - few))
+        added = self.granularity.most_added
+        return max(2 * added(padded), added(many * padded) / (many - few))
 
     def layer(
         self,
@@ -129,7 +125,7 @@ class Sizes:
             shares * self.share
             + wholes * self.unit
             + self.slack(wholes)
-            + saved * (activation + self.rounds * rounding(activation))
+            + saved * (activation + self.granularity.most_added(activation))
             + math.ceil(shares * 4 / itemsize) * self.rounding(self.share, depths)
             + math.ceil(wholes) * self.rounding(self.unit, depths)
         )

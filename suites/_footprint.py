@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from enum import StrEnum
 from typing import Any
 
 import torch
@@ -14,21 +15,40 @@ from fsdp_conformance.models.stack import SAVED, Stack
 from fsdp_conformance.suites._bounds import DEPTHS, Sizes
 from fsdp_conformance.suites._cases import total
 
-WITH_GRADIENTS = (
-    "between backward passes",
-    "the peak of backward",
-    "after backward",
-    "after the step",
-)
 
-Readings = dict[str, int]
+class Phase(StrEnum):
+    """When bytes are read. Messages and reports use these words."""
+
+    SHARDING_PEAK = "the peak of sharding"
+    AFTER_SHARDING = "after sharding"
+    BETWEEN_PASSES = "between backward passes"
+    FORWARD_PEAK = "the peak of forward"
+    AFTER_FORWARD = "after forward"
+    BACKWARD_PEAK = "the peak of backward"
+    AFTER_BACKWARD = "after backward"
+    AFTER_STEP = "after the step"
+    WITHOUT_GRADIENTS = "without gradients"
+    EVALUATION_PEAK = "the peak of evaluation"
+
+
+_WITH_GRADIENTS = {
+    Phase.BETWEEN_PASSES,
+    Phase.BACKWARD_PEAK,
+    Phase.AFTER_BACKWARD,
+    Phase.AFTER_STEP,
+}
+_WITH_ACTIVATIONS = {Phase.FORWARD_PEAK, Phase.AFTER_FORWARD, Phase.BACKWARD_PEAK}
+_WORKING = _WITH_ACTIVATIONS | {Phase.SHARDING_PEAK, Phase.EVALUATION_PEAK}
+"""Units may be gathered, or on their way to being reduced."""
+
+Readings = dict[Phase, int]
 
 
 def sizes_on(
     world: World, ranks: int | None = None, *, wide_batch: bool = False, gathered: bool = False
 ) -> Sizes:
-    rounds = world.rounds_allocations
-    return Sizes.fit(ranks or world.size, rounds, wide_batch=wide_batch, gathered=gathered)
+    rounding = world.granularity()
+    return Sizes.fit(ranks or world.size, rounding, wide_batch=wide_batch, gathered=gathered)
 
 
 def read_steps(
@@ -41,17 +61,17 @@ def read_steps(
         if first is not None:
             with nullcontext() if first else model.no_sync():
                 model.backward(total(model.forward(x)))
-            readings["between backward passes"] = meter.held()
+            readings[Phase.BETWEEN_PASSES] = meter.held()
         meter.peak()
         loss = total(model.forward(x))
-        readings |= {"the peak of forward": meter.peak(), "after forward": meter.held()}
+        readings |= {Phase.FORWARD_PEAK: meter.peak(), Phase.AFTER_FORWARD: meter.held()}
         model.backward(loss)
         del loss
-        readings |= {"the peak of backward": meter.peak(), "after backward": meter.held()}
+        readings |= {Phase.BACKWARD_PEAK: meter.peak(), Phase.AFTER_BACKWARD: meter.held()}
         model.step()
-        readings["after the step"] = meter.held()
+        readings[Phase.AFTER_STEP] = meter.held()
         model.zero_grad()
-        readings["without gradients"] = meter.held()
+        readings[Phase.WITHOUT_GRADIENTS] = meter.held()
     return readings
 
 
@@ -96,19 +116,19 @@ class Footprint:
             meter = Meter(world.device)
             self._workspace = meter.workspace
             model = world.shard(recipe)
-            readings = {"the peak of sharding": meter.peak(), "after sharding": meter.held()}
+            readings = {Phase.SHARDING_PEAK: meter.peak(), Phase.AFTER_SHARDING: meter.held()}
             readings |= read_steps(meter, model, x, first)
             meter.peak()
             with torch.no_grad():
                 model.forward(x)
-            self._readings.append(readings | {"the peak of evaluation": meter.peak()})
+            self._readings.append(readings | {Phase.EVALUATION_PEAK: meter.peak()})
 
-    def assert_holds(self, when: str, shares: float, wholes: float = 0) -> None:
+    def assert_holds(self, when: Phase, shares: float, wholes: float = 0) -> None:
         """Each layer costs at most this many of a rank's shares, and this many whole copies."""
         __tracebackhide__ = True
         unit, (few, many) = self.sizes.unit, self._depths
-        shares += 0 if when in WITH_GRADIENTS else self.gradient_buffer
-        in_pass = "forward" in when or "peak of backward" in when
+        shares += 0 if when in _WITH_GRADIENTS else self.gradient_buffer
+        in_pass = when in _WITH_ACTIVATIONS
         layer = self.sizes.layer(shares, wholes, self._saved * in_pass, self._itemsize, (few, many))
         shallow, deep = (readings[when] for readings in self._readings)
         added = (deep - shallow) / (many - few)
@@ -117,7 +137,7 @@ class Footprint:
                 f"{when}: each layer of {unit} bytes adds {added:.0f} on this rank "
                 f"({added / unit:.2f}× its size), and may add {layer:.0f}"
             )
-        working = in_pass or "peak" in when
+        working = when in _WORKING
         spare = self.sizes.spare(working) + self._workspace * working
         if deep > (limit := many * layer + spare):
             raise AssertionError(
@@ -129,7 +149,7 @@ class Footprint:
         """The bounds of full sharding under SGD, where this part of the layers is trainable."""
         __tracebackhide__ = True
         self.gradient_buffer *= trainable
-        for when in ("the peak of backward", "after backward"):
+        for when in (Phase.BACKWARD_PEAK, Phase.AFTER_BACKWARD):
             self.assert_holds(when, 1 + trainable)
-        for when in ("without gradients", "the peak of forward", "after forward"):
+        for when in (Phase.WITHOUT_GRADIENTS, Phase.FORWARD_PEAK, Phase.AFTER_FORWARD):
             self.assert_holds(when, 1)

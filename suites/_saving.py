@@ -160,15 +160,15 @@ def moments(state: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def plain_optimizer_states(trial: Trial) -> list[dict[str, Any]]:
-    """The state dicts of the reference's and the twin's optimizers, with names for indices."""
+    """The state dicts of the reference's and the baseline's optimizers, with names for indices."""
     states = []
-    for replica in (trial.reference, trial.twin):
-        assert replica.optimizer is not None
-        names: dict[Tensor, str] = {weight: name for name, weight in replica.masters.items()}
-        state = {names[weight]: entries for weight, entries in replica.optimizer.state.items()}
+    for side in (trial.reference, trial.baseline):
+        assert side.optimizer is not None
+        names: dict[Tensor, str] = {weight: name for name, weight in side.masters.items()}
+        state = {names[weight]: entries for weight, entries in side.optimizer.state.items()}
         groups = [
             group | {"params": [names[weight] for weight in group["params"]]}
-            for group in replica.optimizer.param_groups
+            for group in side.optimizer.param_groups
         ]
         states.append({"state": state, "param_groups": groups})
     return states
@@ -178,10 +178,10 @@ def assert_optimizer_state(trial: Trial, actual: Mapping[str, Any]) -> None:
     """`actual` has the reference optimizer's entries, settings and names, in any order."""
     __tracebackhide__ = True
     plain = plain_optimizer_states(trial)
-    found, reference, twin = (moments(each) for each in (actual, *plain))
+    found, reference, baseline = (moments(each) for each in (actual, *plain))
     precondition(bool(reference), "the optimizer has state")
-    trial.check([found, reference, twin], "optimizer state")
-    for name, value in twin.items():
+    trial.check([found, reference, baseline], "optimizer state")
+    for name, value in baseline.items():
         if value.dim() and found[name].dtype != value.dtype:
             raise AssertionError(f"{name} is {found[name].dtype}, not {value.dtype}")
     got, expected = (
@@ -232,6 +232,6 @@ def assert_loaded(trial: Trial, progress: Progress) -> None:
     __tracebackhide__ = True
     assert_identical(trial.sharded.full_state(), progress.model, "wrong state after loading")
     trial.expect(progress.model)
-    for replica in (trial.reference, trial.twin):
-        assert replica.optimizer is not None
-        replica.optimizer.load_state_dict(copy.deepcopy(progress.optimizer))
+    for side in (trial.reference, trial.baseline):
+        assert side.optimizer is not None
+        side.optimizer.load_state_dict(copy.deepcopy(progress.optimizer))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fsdp_conformance.harness import Conditions, Level, World, clause, searching
-from fsdp_conformance.suites.scenarios import hazards, play, shrinking, texts
+from fsdp_conformance.suites.scenarios import play, shrinking, texts
 from fsdp_conformance.suites.scenarios.confining import confine
 
 if TYPE_CHECKING:
@@ -26,19 +26,19 @@ class Scenarios:
             yield texts.encode(confine(scenario, conditions))
 
     def avoided(self, conditions: Conditions) -> list[str]:
-        return hazards.avoided(conditions)
+        return conditions.steering
 
     def as_test(self, example: str, world_size: int) -> str:
         return texts.as_test(texts.decode(example), world_size)
 
 
 @clause("generated.scenarios", Level.RECOMMENDED)
-@searching(Scenarios(), examples=40)
+@searching(Scenarios(), examples=40, avoids_features=True)
 def test_scenarios(fsdp_world: World, fsdp_example: str, tmp_path: Path) -> None:
     """For any model tree, wrapping and options, and after each of any sequence of steps (forward,
     backward, accumulate, evaluate, freeze, summon and edit, clip, step, save and load), outputs,
     gradients and state should be the reference's.
 
     Scenarios are drawn from a fixed seed, within the declared capabilities. They leave out what a
-    known deviation from another clause already covers, and the case's message lists those."""
+    known deviation from another clause already covers, and the report lists those features."""
     play(texts.decode(fsdp_example), fsdp_world, tmp_path)

@@ -104,7 +104,7 @@ def test_stay_local(
     for _ in range(3):
         trial.backward(trial.forward())
 
-        sides = (trial.probe.parameters(), trial.reference.masters, trial.twin.masters)
+        sides = (trial.probe.parameters(), trial.reference.masters, trial.baseline.masters)
         grads = [{name: side[name].grad for name in names} for side in sides]
         require_ranks_differ(world, {n: trial.reference.grads()[n] for n in names}, "gradients")
         trial.check([{name: side[name] for name in names} for side in sides], "ignored parameter")

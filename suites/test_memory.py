@@ -25,13 +25,13 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.models.stack import Stack
 from fsdp_conformance.suites._bounds import DEPTHS, RESTING, WORKING
 from fsdp_conformance.suites._cases import cases
-from fsdp_conformance.suites._footprint import Footprint, read_steps, sizes_on
+from fsdp_conformance.suites._footprint import Footprint, Phase, read_steps, sizes_on
 from fsdp_conformance.suites._gradients import LOCAL, SYNC
 
 pytestmark = min_world_size(2)
 
-BRAIN = torch.bfloat16
-LOW = Precision(BRAIN)
+BF16 = torch.bfloat16
+LOW = Precision(BF16)
 
 
 @clause("memory.at_rest", Level.CORE)
@@ -41,9 +41,9 @@ def test_at_rest(fsdp_world: World, units: tuple[str, ...] | None) -> None:
     any, and one of each of the optimizer's moments, even if only the root is a unit."""
     footprint = Footprint(fsdp_world, units=units, optimizer=adam)
 
-    footprint.assert_holds("after sharding", 1)
-    footprint.assert_holds("after the step", 4)
-    footprint.assert_holds("without gradients", 3)
+    footprint.assert_holds(Phase.AFTER_SHARDING, 1)
+    footprint.assert_holds(Phase.AFTER_STEP, 4)
+    footprint.assert_holds(Phase.WITHOUT_GRADIENTS, 3)
 
 
 @clause("memory.peaks", Level.CORE)
@@ -53,7 +53,7 @@ def test_peaks(fsdp_world: World) -> None:
     footprint = Footprint(fsdp_world)
 
     footprint.assert_sharded_training()
-    footprint.assert_holds("the peak of evaluation", 1)
+    footprint.assert_holds(Phase.EVALUATION_PEAK, 1)
 
 
 @clause("memory.peaks_with_prefetch", Level.OPTIONAL)
@@ -91,14 +91,14 @@ def test_frozen_layers(
 def test_start_up(fsdp_world: World) -> None:
     """While a CPU model is sharded, the device must hold no more than the shards and a few
     units."""
-    Footprint(fsdp_world).assert_holds("the peak of sharding", 1)
+    Footprint(fsdp_world).assert_holds(Phase.SHARDING_PEAK, 1)
 
 
 @clause("memory.start_up_from_meta", Level.OPTIONAL, needs=[Capability.META_INIT])
 def test_start_up_from_meta(fsdp_world: World) -> None:
     """While a model from the meta device is sharded and initialised, the device must hold no more
     than the shards and a few units."""
-    Footprint(fsdp_world, meta_init=True).assert_holds("the peak of sharding", 1)
+    Footprint(fsdp_world, meta_init=True).assert_holds(Phase.SHARDING_PEAK, 1)
 
 
 @clause("memory.releases_original", Level.CORE)
@@ -106,7 +106,7 @@ def test_releases_original(fsdp_world: World) -> None:
     """A model that was on the device before it was sharded must leave only its shards there."""
     footprint = Footprint(fsdp_world, prepare=lambda model: model.to(fsdp_world.device))
 
-    footprint.assert_holds("after sharding", 1)
+    footprint.assert_holds(Phase.AFTER_SHARDING, 1)
 
 
 @clause("memory.unmatched_policy", Level.OPTIONAL, needs=[Capability.CLASS_POLICY])
@@ -115,8 +115,8 @@ def test_unmatched_policy(fsdp_world: World) -> None:
     be divided at rest."""
     footprint = Footprint(fsdp_world, units=ClassPolicy((nn.Conv1d,)))
 
-    footprint.assert_holds("after the step", 2)
-    footprint.assert_holds("without gradients", 1)
+    footprint.assert_holds(Phase.AFTER_STEP, 2)
+    footprint.assert_holds(Phase.WITHOUT_GRADIENTS, 1)
 
 
 @clause("memory.grad_op", Level.OPTIONAL, needs=[Capability.SHARD_GRAD_OP])
@@ -124,12 +124,12 @@ def test_unmatched_policy(fsdp_world: World) -> None:
 def test_grad_op(fsdp_world: World, precision: Precision | None) -> None:
     """Without resharding after forward, a rank must hold only one whole copy, in the dtype that it
     computes in, and only until backward. Gradients must not be whole for all layers at once."""
-    dtype = BRAIN if precision else torch.float32
+    dtype = BF16 if precision else torch.float32
     footprint = Footprint(fsdp_world, strategy=Strategy.GRAD_OP, precision=precision, dtype=dtype)
 
-    footprint.assert_holds("after forward", 1, wholes=dtype.itemsize / 4)
-    footprint.assert_holds("the peak of backward", 2, wholes=dtype.itemsize / 4)
-    footprint.assert_holds("after backward", 2)
+    footprint.assert_holds(Phase.AFTER_FORWARD, 1, wholes=dtype.itemsize / 4)
+    footprint.assert_holds(Phase.BACKWARD_PEAK, 2, wholes=dtype.itemsize / 4)
+    footprint.assert_holds(Phase.AFTER_BACKWARD, 2)
 
 
 @clause("memory.no_shard", Level.OPTIONAL, needs=[Capability.NO_SHARD])
@@ -138,8 +138,8 @@ def test_no_shard(fsdp_world: World) -> None:
     of those to reduce."""
     footprint = Footprint(fsdp_world, strategy=Strategy.NONE)
 
-    footprint.assert_holds("the peak of forward", 0, wholes=2)
-    footprint.assert_holds("the peak of backward", 0, wholes=3)
+    footprint.assert_holds(Phase.FORWARD_PEAK, 0, wholes=2)
+    footprint.assert_holds(Phase.BACKWARD_PEAK, 0, wholes=3)
 
 
 @clause("memory.hybrid", Level.OPTIONAL, needs=[Capability.HYBRID])
@@ -155,37 +155,37 @@ def test_offload(fsdp_world: World) -> None:
     and during backward by the shards of the gradients."""
     footprint = Footprint(fsdp_world, cpu_offload=True, optimizer=adam)
 
-    for when in ("after sharding", "the peak of forward", "after backward", "after the step"):
+    for when in (Phase.AFTER_SHARDING, Phase.FORWARD_PEAK, Phase.AFTER_BACKWARD, Phase.AFTER_STEP):
         footprint.assert_holds(when, 0)
-    footprint.assert_holds("the peak of backward", 1)
+    footprint.assert_holds(Phase.BACKWARD_PEAK, 1)
 
 
 @clause("memory.offload_in_backward", Level.RECOMMENDED, needs=[Capability.CPU_OFFLOAD])
 def test_offload_in_backward(fsdp_world: World) -> None:
     """Under CPU offload, a unit's gradient should leave the device once it is reduced, and not only
     when backward is over."""
-    Footprint(fsdp_world, cpu_offload=True).assert_holds("the peak of backward", 0)
+    Footprint(fsdp_world, cpu_offload=True).assert_holds(Phase.BACKWARD_PEAK, 0)
 
 
 @clause("memory.mixed_precision", Level.OPTIONAL, needs=[Capability.MIXED_PRECISION])
 def test_mixed_precision(fsdp_world: World) -> None:
     """Mixed precision may add a low-precision copy of the shards, and must add nothing else."""
-    footprint = Footprint(fsdp_world, precision=LOW, dtype=BRAIN)
+    footprint = Footprint(fsdp_world, precision=LOW, dtype=BF16)
 
-    footprint.assert_holds("the peak of backward", 2.5)
-    footprint.assert_holds("without gradients", 1.5)
-    footprint.assert_holds("the peak of forward", 1.5)
+    footprint.assert_holds(Phase.BACKWARD_PEAK, 2.5)
+    footprint.assert_holds(Phase.WITHOUT_GRADIENTS, 1.5)
+    footprint.assert_holds(Phase.FORWARD_PEAK, 1.5)
 
 
 @clause("memory.low_precision_masters", Level.OPTIONAL, needs=[Capability.LOW_PRECISION_MASTERS])
 def test_low_precision_masters(fsdp_world: World) -> None:
     """A model that is built in bf16 must take half the bytes, in its parameters, its gradients and
     its optimizer's state."""
-    footprint = Footprint(fsdp_world, prepare=lambda m: m.to(BRAIN), dtype=BRAIN, optimizer=adam)
+    footprint = Footprint(fsdp_world, prepare=lambda m: m.to(BF16), dtype=BF16, optimizer=adam)
 
     footprint.gradient_buffer *= 0.5
-    footprint.assert_holds("after sharding", 0.5)
-    footprint.assert_holds("after the step", 2)
+    footprint.assert_holds(Phase.AFTER_SHARDING, 0.5)
+    footprint.assert_holds(Phase.AFTER_STEP, 2)
 
 
 @clause(
@@ -200,13 +200,13 @@ def test_wide_reduction(fsdp_world: World, replicas: int | None) -> None:
     once it is reduced and cast, and not only when backward is over."""
     footprint = Footprint(
         fsdp_world,
-        prepare=lambda model: model.to(BRAIN),
-        dtype=BRAIN,
+        prepare=lambda model: model.to(BF16),
+        dtype=BF16,
         precision=Precision(reduce=torch.float32),
         replicas=replicas,
     )
 
-    footprint.assert_holds("the peak of backward", 1)
+    footprint.assert_holds(Phase.BACKWARD_PEAK, 1)
 
 
 @clause("memory.accumulation", Level.CORE)
@@ -214,8 +214,8 @@ def test_accumulation(fsdp_world: World) -> None:
     """Gradients that accumulate without `no_sync` must stay sharded."""
     footprint = Footprint(fsdp_world, first=SYNC)
 
-    footprint.assert_holds("between backward passes", 2)
-    footprint.assert_holds("the peak of backward", 2)
+    footprint.assert_holds(Phase.BETWEEN_PASSES, 2)
+    footprint.assert_holds(Phase.BACKWARD_PEAK, 2)
 
 
 @clause("memory.no_sync", Level.OPTIONAL, needs=[Capability.NO_SYNC])
@@ -224,8 +224,8 @@ def test_no_sync(fsdp_world: World) -> None:
     backward that reduces them must leave only shards."""
     footprint = Footprint(fsdp_world, first=LOCAL)
 
-    footprint.assert_holds("between backward passes", 1, wholes=1)
-    footprint.assert_holds("after backward", 2)
+    footprint.assert_holds(Phase.BETWEEN_PASSES, 1, wholes=1)
+    footprint.assert_holds(Phase.AFTER_BACKWARD, 2)
 
 
 @clause("memory.checkpointing", Level.CORE)
@@ -241,11 +241,9 @@ def test_checkpointing_low_precision(fsdp_world: World) -> None:
     recomputation must see the dtypes that forward saw.
 
     torch's checkpoint raises if a recomputed tensor has another dtype."""
-    footprint = Footprint(
-        fsdp_world, wide_batch=True, checkpointed=True, precision=LOW, dtype=BRAIN
-    )
+    footprint = Footprint(fsdp_world, wide_batch=True, checkpointed=True, precision=LOW, dtype=BF16)
 
-    footprint.assert_holds("after forward", 1.5)
+    footprint.assert_holds(Phase.AFTER_FORWARD, 1.5)
 
 
 @clause("memory.steady", Level.CORE)
@@ -317,7 +315,7 @@ def test_saving_grows(fsdp_world: World) -> None:
         meter = Meter(world.device)
         build, units = lambda: Stack(depth, sizes.width), Stack.units(depth)
         model = world.shard(world.recipe(build, units, optimizer=adam, group=group))
-        saved = 4 * depth * sizes.unit - read_steps(meter, model, x)["the peak of backward"]
+        saved = 4 * depth * sizes.unit - read_steps(meter, model, x)[Phase.BACKWARD_PEAK]
         least = (4 * depth * (1 - 1 / group.size()) - WORKING) * sizes.unit
         least -= meter.workspace + 4 * depth * sizes.rounding(sizes.share)
         assert saved >= least, (

@@ -32,17 +32,17 @@ from fsdp_conformance.suites._wire import require_visible
 
 MIXED = Capability.MIXED_PRECISION
 FULL_NORMS = [MIXED, Capability.BATCH_NORM_FULL_PRECISION]
-HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
+HALF, BF16, SINGLE = torch.float16, torch.bfloat16, torch.float32
 
 Dtype = torch.dtype | None
 Norm = Callable[[int], nn.Module]
 
-each_low = cases("dtype", fp16=HALF, bf16=BRAIN)
-each_param = cases("param", param_none=None, param_fp16=HALF, param_bf16=BRAIN)
+each_low = cases("dtype", fp16=HALF, bf16=BF16)
+each_param = cases("param", param_none=None, param_fp16=HALF, param_bf16=BF16)
 each_reduce = cases(
-    "reduce", reduce_none=None, reduce_fp16=HALF, reduce_bf16=BRAIN, reduce_fp32=SINGLE
+    "reduce", reduce_none=None, reduce_fp16=HALF, reduce_bf16=BF16, reduce_fp32=SINGLE
 )
-each_buffer = cases("buffer", buffer_none=None, buffer_fp16=HALF, buffer_bf16=BRAIN)
+each_buffer = cases("buffer", buffer_none=None, buffer_fp16=HALF, buffer_bf16=BF16)
 each_offload = cases("offload", resident=False, offload=True)
 each_norm = cases("norm", local=nn.BatchNorm2d, synced=nn.SyncBatchNorm)
 
@@ -236,7 +236,7 @@ def test_resnet50(fsdp_world: World) -> None:
     """
     world = fsdp_world
     world.require_accelerator("SyncBatchNorm")
-    side = 64 if world.device.type == "sim" else 1000
+    side = 64 if world.hardware.is_simulated else 1000
     model = world.seeded(lambda: resnet50(nn.SyncBatchNorm, side))()
     probe = ModelProbe(model)
     probe.watch(values=False)

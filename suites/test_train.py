@@ -214,13 +214,13 @@ def test_outside_modules(fsdp_world: World, paths: Sequence[str]) -> None:
     batch alone, also where the sharded model's first layers are frozen."""
     world = fsdp_world
     trial = world.trial(world.recipe(frozen(Nested, paths), Nested.UNITS))
-    models: list[Any] = [trial.sharded.forward, trial.reference.model, trial.twin.model]
+    models: list[Any] = [trial.sharded.forward, trial.reference.model, trial.baseline.model]
     build = world.seeded(lambda: nn.ModuleList([Dense(5, 5), Dense(3, 2)]), offset=1)
     outside = [build().to(world.device), build().double(), build().to(world.device)]
 
     for _ in range(2):
         batch = trial.batch()
-        inputs = [side.place(batch) for side in (trial.twin, trial.reference, trial.twin)]
+        inputs = [side.place(batch) for side in (trial.baseline, trial.reference, trial.baseline)]
         sides = zip(outside, models, inputs, strict=True)
         trial.backward(Pass(inputs, [last(model(first(*x))) for (first, last), model, x in sides]))
 

@@ -300,7 +300,7 @@ def test_hidden_value(fsdp_world: World, parts: Sequence[str], strategy: Strateg
     """When the loss uses a value that a module kept from its forward instead of returning it,
     beside the output or in its place, gradients should still match the reference."""
     trial = exact_trial(fsdp_world, Keeps, strategy=strategy)
-    plain = [dict(side.model.named_modules()) for side in (trial.reference, trial.twin)]
+    plain = [dict(side.model.named_modules()) for side in (trial.reference, trial.baseline)]
     sides: list[dict[str, Any]] = [trial.probe.modules, *plain]
 
     for _ in range(2):

@@ -29,7 +29,7 @@ from fsdp_conformance.models import Dense, Hollow, Nested
 from fsdp_conformance.models.dense import Stage
 from fsdp_conformance.models.layouts import Aliased, Chain, Experts, Gaps, Tied, Tiny, Wide
 from fsdp_conformance.models.transformer import Transformer
-from fsdp_conformance.suites._bounds import SHARE_SLACK, rounding, width_to_divide
+from fsdp_conformance.suites._bounds import SHARE_SLACK, width_to_divide
 from fsdp_conformance.suites._cases import cases, each_optimizer, each_strategy
 from fsdp_conformance.suites._checks import (
     assert_divided,
@@ -166,7 +166,7 @@ def test_memory_divided(fsdp_world: World) -> None:
         held = (world.allocated_bytes() or 0) - start
         limit = int(SHARE_SLACK * copies * size / world.size + 2 * size / len(plain))
         tensors = [*plain.parameters()] * copies + [*plain.buffers()]
-        limit += world.rounds_allocations * sum(rounding(t.nbytes / world.size) for t in tensors)
+        limit += sum(world.granularity().most_added(t.nbytes / world.size) for t in tensors)
         assert held <= limit, f"{when} the device holds {held} bytes, and may hold {limit}"
 
     sharded = world.shard(world.recipe(wide(world), Wide.UNITS, optimizer=adam))
@@ -376,7 +376,7 @@ def test_experts(fsdp_world: World, optimizer: OptimizerFactory) -> None:
     def delay(model: Experts) -> None:
         model.block.get_submodule("expert").register_forward_hook(lambda *_: world.keep_busy())
 
-    trial = world.trial(recipe, prepare=delay, local=list(alone))
+    trial = world.trial(recipe, prepare=delay)
 
     experts = owned(trial.reference.masters, "block.expert", Experts.UNITS)
     require_ranks_differ(world, experts, "the experts")

@@ -6,10 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fsdp_conformance.harness import Granularity
+from fsdp_conformance.harness.devices.base import CUDA_GRANULARITY
 from fsdp_conformance.harness.plugin.options import MOST_RANKS
 from fsdp_conformance.suites import _bounds
-from fsdp_conformance.suites._bounds import DEPTHS, MIB, Sizes
+from fsdp_conformance.suites._bounds import DEPTHS, Sizes
 
+MIB = 1 << 20
 SIZES = range(2, 513)
 FEW, MANY = DEPTHS
 
@@ -47,7 +50,13 @@ def fitted():
     kinds = [(rounds, gathered) for rounds in (False, True) for gathered in (False, True)]
     return {
         (rounds, gathered): [
-            Sizes.fit(ranks, rounds, wide_batch=False, gathered=gathered) for ranks in SIZES
+            Sizes.fit(
+                ranks,
+                CUDA_GRANULARITY if rounds else Granularity(),
+                wide_batch=False,
+                gathered=gathered,
+            )
+            for ranks in SIZES
         ]
         for rounds, gathered in kinds
     }
@@ -75,7 +84,7 @@ def held(sizes, layout, depth, shares, wholes, unlucky):
     """The bytes of so many copies. With bad luck, CUDA leaves 1 MiB on each large block."""
     pieces = [4 * each for each in layout(sizes.width, depth, sizes.ranks)]
     blocks = pieces * shares + [each * sizes.ranks for each in pieces] * wholes
-    if not sizes.rounds:
+    if sizes.granularity == Granularity():
         return sum(blocks)
     return sum(up(each, 512) + MIB * (unlucky and each > MIB) for each in blocks)
 

@@ -9,9 +9,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fsdp_conformance.harness.explain.causes import causes
-from fsdp_conformance.harness.explain.chart import chart
-from fsdp_conformance.harness.explain.findings import Request, Survey, Usage
+from fsdp_conformance.harness.cli.explain.causes import causes
+from fsdp_conformance.harness.cli.explain.chart import chart
+from fsdp_conformance.harness.cli.explain.data import Request, Survey, Usage
 from support import ROOT, write
 
 MODELS = """

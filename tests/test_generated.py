@@ -7,17 +7,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsdp_conformance.harness import Capability, Conditions
-from fsdp_conformance.harness.clauses import catalogue
-from fsdp_conformance.harness.judge.tolerance import ILL_CONDITIONED
-from fsdp_conformance.harness.pool.diagnosis import Outcome
-from fsdp_conformance.harness.pool.pool import Result
+from fsdp_conformance.harness import Capability, Conditions, ScenarioFeature
+from fsdp_conformance.harness.controller.outcome import Outcome
+from fsdp_conformance.harness.report.deviation_files import load_deviations
+from fsdp_conformance.harness.search.defaults import AVOIDED_BY_DEFAULT
 from fsdp_conformance.harness.search.engine import Plan, Search
-from fsdp_conformance.harness.status import Status
+from fsdp_conformance.harness.search.space import conditions_for
+from fsdp_conformance.harness.signals import ErrorKind
+from fsdp_conformance.harness.spec.clauses import catalogue
+from fsdp_conformance.harness.spec.status import Status
 from fsdp_conformance.suites import scenarios as language
-from fsdp_conformance.suites.scenarios import hazards, shrinking, texts
+from fsdp_conformance.suites.scenarios import shrinking, texts
 from fsdp_conformance.suites.scenarios.confining import confine
 from fsdp_conformance.suites.scenarios.drawing import scenarios
+from fsdp_conformance.suites.scenarios.features_of_set_ups import SET_UPS
+from fsdp_conformance.suites.scenarios.features_of_steps import STEPS
 from support import SUITE, command, run_pytest, write
 
 ALL = Conditions(frozenset(Capability), 2)
@@ -94,15 +98,55 @@ def test_steering_leaves_out_a_forward_between_backward_and_step(data):
     assert "Evaluate Step" not in " ".join(type(each).__name__ for each in scenario.steps)
 
 
-def test_a_hazard_that_names_a_case_spares_a_library_that_fails_only_others():
+def test_a_default_that_names_a_case_spares_a_library_that_fails_only_others():
     known = replace(ALL, deviating={"a.b"}, deviating_cases={"a.b[sgd-*]"})
     assert [known.deviates(each) for each in ("a.b", "a.b[sgd-w2]")] == [True, True]
     assert [known.deviates(each) for each in ("a.c", "a.b[adam-w2]")] == [False, False]
 
 
-def test_every_hazard_belongs_to_a_clause():
-    named = {each.partition("[")[0] for each in (*hazards.SET_UPS, *hazards.STEPS)}
-    assert named <= {each.id for each in catalogue()}
+def test_every_feature_has_a_rule_and_every_default_a_clause():
+    assert {*SET_UPS, *STEPS} == set(ScenarioFeature)
+    assert {each.partition("[")[0] for each in AVOIDED_BY_DEFAULT} <= {c.id for c in catalogue()}
+
+
+@pytest.mark.parametrize(
+    ("lines", "avoided"),
+    [
+        ('case = "train.steps[*-adam-*]"', {"adam"}),
+        ('clause = "train.outside_modules"', {"frozen_root", "no_sync_while_frozen"}),
+        ('clause = "state.load"\navoid = "adam"', {"adam"}),
+        ('clause = "state.load"\navoid = []', set()),
+        ('clause = "state.load"\navoid = "adam"\nworld_sizes = 3', set()),
+    ],
+)
+def test_a_deviation_says_what_to_avoid_or_leaves_it_to_its_clause(tmp_path, lines, avoided):
+    (path := tmp_path / "known.toml").write_text(f'[[deviation]]\nreason = "x"\n{lines}')
+    assert conditions_for(frozenset(), 2, load_deviations(path)).avoided == avoided
+
+
+def test_an_avoided_feature_never_reaches_the_library_and_the_report_names_it(tmp_path):
+    library = """
+    import torch, tinyfsdp.adapter
+
+    class NoAdam(tinyfsdp.adapter.TinyAdapter):
+        capabilities = frozenset()
+        deviations = None
+
+        def shard(self, recipe):
+            sharded = super().shard(recipe)
+            assert not isinstance(sharded.optimizer, torch.optim.Adam), "no Adam here"
+            return sharded
+    """
+    write(tmp_path, no_adam=library)
+    entry = '[[deviation]]\nclause = "clip.*"\nreason = "x"\navoid = ["adam"]'
+    (tmp_path / "known.toml").write_text(entry)
+    options = (*SUITE, "--fsdp-clause=generated.*", "--fsdp-impl=no_adam.py:NoAdam")
+    (case,) = run_pytest(tmp_path, *options).cases.values()
+    assert (case["status"], case["avoided"]) == ("failed", [])
+    run = run_pytest(tmp_path, *options, "--fsdp-expect=known.toml")
+    (case,) = run.cases.values()
+    assert (case["status"], case["avoided"]) == ("passed", ["adam"])
+    assert "generated scenarios avoided: adam" in run.output
 
 
 @pytest.mark.parametrize("how", ["crashed", pytest.param("hung", marks=pytest.mark.slow)])
@@ -146,13 +190,13 @@ class Letters:
 
 def search_letters(then, plan):
     def attempt(example):
-        return Result(Outcome(Status.FAILED, "wrong")) if len(example) > 2 else then()
+        return Outcome(Status.FAILED, "wrong") if len(example) > 2 else then()
 
     return Search(Letters(), BARE, attempt, plan).run(1)
 
 
 def test_an_error_while_shrinking_does_not_lose_the_failure():
-    outcome = search_letters(lambda: Result(Outcome(Status.ERROR, "broken")), Plan()).outcome
+    outcome = search_letters(lambda: Outcome(Status.ERROR, "broken"), Plan())
     assert (outcome.status, outcome.summary) == ("failed", "wrong")
     assert re.search("found in time.*<lon>.*ended the search: broken", outcome.details, re.S)
 
@@ -164,15 +208,22 @@ def test_an_interruption_while_shrinking_does_not_lose_the_failure():
     tallies = []
     with pytest.raises(KeyboardInterrupt):
         search_letters(interrupt, Plan(watch=tallies.append))
-    assert [each.test for each in tallies[-1].findings] == ["<lon>"]
+    assert [each.test for each in tallies[-1].failures] == ["<lon>"]
 
 
-def test_rounding_on_one_rank_does_not_excuse_a_fault_on_another():
-    both = Result(Outcome(Status.ERROR, ILL_CONDITIONED, others=["wrong gradients"]))
+@pytest.mark.parametrize(
+    ("kinds", "excused"),
+    [
+        ([ErrorKind.ILL_CONDITIONED], True),
+        ([ErrorKind.ILL_CONDITIONED, ErrorKind.MISMATCH], False),
+        ([ErrorKind.HARNESS], False),
+    ],
+)
+def test_only_rounding_on_all_ranks_excuses_an_error(kinds, excused):
+    error = Outcome(Status.ERROR, "the case is too ill-conditioned to judge a library", kinds=kinds)
     tallies = []
-    search_letters(lambda: both, Plan(watch=tallies.append))
-    assert not tallies[-1].undecided
-    assert tallies[-1].stopped
+    search_letters(lambda: error, Plan(watch=tallies.append))
+    assert (bool(tallies[-1].undecided), bool(tallies[-1].stopped)) == (excused, not excused)
 
 
 def test_fuzz_ends_in_time_and_says_what_it_did(tmp_path):

@@ -6,7 +6,7 @@ from torch import nn
 
 from fsdp_conformance import models
 from fsdp_conformance.harness import default_loss
-from fsdp_conformance.harness.judge.structures import named_tensors
+from fsdp_conformance.harness.probes.structures import named_tensors
 from fsdp_conformance.suites._units import owned
 
 SMALL = [

@@ -6,8 +6,9 @@ from unittest import mock
 
 import torch
 
-from fsdp_conformance.harness import Strategy, TestCase, devices, record_collectives
+from fsdp_conformance.harness import Strategy, TestCase, record_collectives
 from fsdp_conformance.harness.adapter.loading import load_adapter
+from fsdp_conformance.harness.devices.registry import device_for
 from fsdp_conformance.harness.probes.streams import delays
 from fsdp_conformance.models.stack import Stack
 
@@ -86,7 +87,8 @@ scatter 36, scatter 36, scatter 36
             callers.add(caller.f_code.co_name if caller else "backward")
 
         model = self.shard("torch")
-        with mock.patch.object(devices, "keep_busy", note), delays(self.device, seed=0):
+        hardware = type(device_for(self.device))
+        with mock.patch.object(hardware, "delay", note), delays(self.device, seed=0):
             for _ in range(5):
                 model.backward(model.forward(torch.ones(5, device=self.device)).sum())
         model.close()

@@ -8,8 +8,8 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fsdp_conformance.harness.clauses import AREAS, catalogue
-from fsdp_conformance.harness.combinations import cover
+from fsdp_conformance.harness.spec.clauses import AREAS, catalogue
+from fsdp_conformance.harness.spec.combinations import cover
 from support import ROOT, run_pytest, write
 
 

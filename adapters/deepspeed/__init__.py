@@ -37,6 +37,7 @@ class DeepSpeedAdapter(Adapter):
         {
             Capability.ALWAYS_POLICY,
             Capability.SUBGROUP,
+            Capability.MESH,
             Capability.GRADIENT_BUFFER,
             Capability.UNIT_PARAMETER_GROUPS,
             Capability.PARAMETER_GROUPS,

@@ -14,7 +14,7 @@ from deepspeed.runtime.zero.partition_parameters import GatheredParameters, Zero
 from torch import Tensor
 
 from fsdp_conformance.adapters.deepspeed.engine import Engine
-from fsdp_conformance.harness import Capability, Situation, Summon, Wording
+from fsdp_conformance.harness import Capability, Situation, SummonRequest, Wording
 
 CAPABILITIES = (
     Capability.LOCAL_PARAMETERS,
@@ -77,7 +77,7 @@ class State(Engine):
         # safe_get_local_fp32_param would copy an offloaded master to the device.
         return self.optimizer._get_fp32_opt_state_partition(weight, release_swap_buffers=True)[0]
 
-    def summon(self, request: Summon) -> AbstractContextManager[object]:
+    def summon(self, request: SummonRequest) -> AbstractContextManager[object]:
         below = self.model.get_submodule(request.unit).parameters()
         context: AbstractContextManager[object] = GatheredParameters(
             below if request.recurse else self._managed(request.unit),

@@ -37,6 +37,7 @@ class FairscaleAdapter(Adapter):
             Capability.UNWRAPPED_ROOT,
             Capability.UNIT_GROUPS,
             Capability.SUBGROUP,
+            Capability.MESH,
             Capability.SHARD_GRAD_OP,
             Capability.PREFETCH_OFF,  # It never prefetches.
             Capability.UNIT_PARAMETER_GROUPS,

@@ -11,7 +11,7 @@ from fairscale.internal.reduce_scatter_bucketer import ReduceScatterBucketer
 from fairscale.nn.data_parallel import FullyShardedDataParallel
 from torch import Tensor, nn
 
-from fsdp_conformance.harness import Recipe, ShardedModule, Summon
+from fsdp_conformance.harness import Recipe, ShardedModule, SummonRequest
 
 _WRAPPED = ("_fsdp_wrapped_module", "_fpw_module")
 
@@ -50,7 +50,7 @@ class Tree(ShardedModule):
     def local_parameters(self, unit: str = "") -> list[Tensor]:
         return list(self.units[unit].params)
 
-    def summon(self, request: Summon) -> AbstractContextManager[object]:
+    def summon(self, request: SummonRequest) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = self.units[request.unit].summon_full_params(
             recurse=request.recurse, volatile=not request.writeback
         )

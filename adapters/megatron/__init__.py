@@ -37,6 +37,7 @@ class MegatronAdapter(Adapter):
             Capability.LOCAL_PARAMETERS,
             Capability.UNWRAPPED_ROOT,
             Capability.SUBGROUP,
+            Capability.MESH,
             Capability.NO_SHARD,
             Capability.HYBRID,
             Capability.PREFETCH_OFF,

@@ -54,6 +54,7 @@ class Fsdp2Adapter(Adapter):
             Capability.UNWRAPPED_ROOT,
             Capability.UNIT_GROUPS,
             Capability.SUBGROUP,
+            Capability.MESH,
             Capability.SHARD_GRAD_OP,
             Capability.HYBRID,
             Capability.BACKWARD_PREFETCH,

@@ -63,6 +63,7 @@ class TorchLikeAdapter(Adapter):
             Capability.UNWRAPPED_ROOT,
             Capability.UNIT_GROUPS,
             Capability.SUBGROUP,
+            Capability.MESH,
             Capability.SHARD_GRAD_OP,
             Capability.NO_SHARD,
             Capability.HYBRID,

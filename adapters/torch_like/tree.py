@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from fsdp_conformance.harness import Recipe, ShardedModule, Summon
+from fsdp_conformance.harness import Recipe, ShardedModule, SummonRequest
 
 if TYPE_CHECKING:
     from fsdp_conformance.adapters.torch_like import TorchLikeAdapter
@@ -52,7 +52,7 @@ class Tree(ShardedModule):
                     hook.remove()
                 vars(flat).clear()
 
-    def summon(self, request: Summon) -> AbstractContextManager[object]:
+    def summon(self, request: SummonRequest) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = self.fsdp.summon_full_params(
             self.units[request.unit] if request.unit else self.module,
             recurse=request.recurse,

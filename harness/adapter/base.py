@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from fsdp_conformance.harness.adapter.capabilities import Capability, Situation, Wording
-from fsdp_conformance.harness.adapter.recipe import Recipe, Summon, Wrapping
+from fsdp_conformance.harness.adapter.recipe import Recipe, SummonRequest, Wrapping
 
 ReductionHook = Callable[[Tensor, Tensor | None, ProcessGroup], None]
 """Takes flat local gradients, a shard and a group. It leaves this rank's equal part of the result
@@ -76,7 +76,7 @@ class Sharded(ABC):
         After a failure that all ranks lived through it is tried too. What goes wrong then changes
         no result, and only has the ranks replaced."""
 
-    def summon(self, request: Summon) -> AbstractContextManager[object]:
+    def summon(self, request: SummonRequest) -> AbstractContextManager[object]:
         """Collective: a context in which the model's own modules hold whole parameters."""
         raise _missing(self, "summon", Capability.SUMMON)
 

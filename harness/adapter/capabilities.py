@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Self
+
+
+class CapabilityKind(StrEnum):
+    FEATURE = "feature"
+    """Something that a user can ask for. Lacking it is a limit of the library."""
+    TRAIT = "trait"
+    """One of several right ways to behave. Declaring it adds clauses; lacking it is no limit."""
+    WAIVER = "waiver"
+    """It loosens a bound, so the verdict names it."""
 
 
 class _Documented(StrEnum):
@@ -21,7 +31,13 @@ class _Documented(StrEnum):
 
 
 class Capability(_Documented):
-    """A feature that an adapter can declare. Cases that need an undeclared one are unsupported."""
+    """What an adapter can declare. Cases that need an undeclared one are unsupported."""
+
+    @property
+    def kind(self) -> CapabilityKind:
+        if self in _WAIVERS:
+            return CapabilityKind.WAIVER
+        return CapabilityKind.TRAIT if self in _TRAITS else CapabilityKind.FEATURE
 
     WRAP = "wrap", "Modules can be wrapped one at a time: `Adapter.wrap` and `Adapter.manage`."
     REWRAP = "rewrap", "A module that has been trained can be wrapped again in a new root."
@@ -54,6 +70,7 @@ class Capability(_Documented):
     UNWRAPPED_ROOT = "unwrapped_root", "Units can lie side by side under a root that is none."
     UNIT_GROUPS = "unit_groups", "A unit can have a process group of its own."
     SUBGROUP = "subgroup", "`Recipe.group` can be a part of the world."
+    MESH = "mesh", "`Recipe.mesh` can place that group in a mesh with further dimensions."
 
     SHARD_GRAD_OP = "shard_grad_op", "Units can stay gathered from forward until backward."
     NO_SHARD = "no_shard", "The model can be replicated without sharding."
@@ -146,6 +163,25 @@ class Capability(_Documented):
         "batch_norm_full_precision",
         "Under a wrap policy and mixed precision, each batch norm is a unit in full precision.",
     )
+
+
+_TRAITS = {
+    Capability.REFUSES_IGNORED_UNIT,
+    Capability.FLAT_LAYOUT,
+    Capability.FREES_ROOT,
+    Capability.KEEPS_ROOT_GATHERED,
+    Capability.MOVES_INPUTS,
+    Capability.NO_DEFAULT_SYNC,
+    Capability.CASTS_INPUTS,
+    Capability.BATCH_NORM_FULL_PRECISION,
+}
+_WAIVERS = {Capability.GRADIENT_BUFFER}
+
+
+def select(kind: CapabilityKind, names: Iterable[str]) -> list[str]:
+    """Those of one kind. A name from a later release counts as a feature."""
+    kinds = {each.value: each.kind for each in Capability}
+    return [name for name in names if kinds.get(name, CapabilityKind.FEATURE) == kind]
 
 
 NEED_AN_ACCELERATOR = frozenset(

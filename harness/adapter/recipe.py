@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_conformance.harness.adapter.capabilities import Capability
 
@@ -157,7 +158,10 @@ class Recipe:
     device: torch.device
     """Where this rank computes."""
     group: ProcessGroup
-    """The ranks that train the model together."""
+    """The data-parallel ranks, which train the model together on different batches."""
+    mesh: DeviceMesh | None = None
+    """A mesh with named dimensions, in which `group` lies. Ranks that have the same place in
+    their groups get the same batches."""
     options: Options = Options()
     ignored: tuple[str, ...] = ()
     """Paths of modules whose parameters stay whole and whose gradients stay local."""
@@ -171,6 +175,15 @@ class Recipe:
     rank0_state: bool = False
     """`Sharded.rank0_state_dict` will be called. Some libraries must be told at the start."""
 
+    def __post_init__(self) -> None:
+        if self.mesh is None:
+            return
+        if not self.mesh.mesh_dim_names:
+            raise ValueError("the dimensions of a recipe's mesh need names")
+        members = dist.get_process_group_ranks(self.group)
+        if outside := sorted(set(members).difference(self.mesh.mesh.flatten().tolist())):
+            raise ValueError(f"the ranks {outside} of the recipe's group lie outside its mesh")
+
     def needs(self) -> set[Capability]:
         policy = set() if isinstance(self.units, tuple) else {self.units.capability}
         grouped = {path for group in self.parameter_groups for path in group.paths}
@@ -178,6 +191,7 @@ class Recipe:
         own = {
             Capability.IGNORED_MODULES: self.ignored,
             Capability.SUBGROUP: self.group.size() != dist.get_world_size(),
+            Capability.MESH: self.mesh is not None,
             Capability.UNWRAPPED_ROOT: not self.shard_root,
             Capability.UNIT_GROUPS: self.unit_groups,
             Capability.UNIT_PARAMETER_GROUPS: grouped and by_unit,
@@ -198,6 +212,16 @@ class Recipe:
         listed = self.units if isinstance(self.units, tuple) else ()
         around = [path for path in (*self.ignored, *listed) if f"{name}.".startswith(f"{path}.")]
         return max(around, key=len, default=None) in self.ignored
+
+    def reduction_group(self, name: str) -> ProcessGroup | None:
+        """The ranks over which a parameter's gradient is averaged; None if it is ignored."""
+        if self.ignores(name):
+            return None
+        listed = self.units if isinstance(self.units, tuple) else ()
+        around = [
+            path for path in (*self.unit_groups, *listed) if f"{name}.".startswith(f"{path}.")
+        ]
+        return self.unit_groups.get(max(around, key=len, default=""), self.group)
 
     def build_optimizer(self, named: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         """The optimizer over the library's parameters, given under their original names."""
@@ -238,7 +262,7 @@ class Wrapping:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Summon:
+class SummonRequest:
     """The arguments of one `Sharded.summon`."""
 
     unit: str = ""

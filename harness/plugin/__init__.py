@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
-from fsdp_conformance.harness.combinations import parametrize
-from fsdp_conformance.harness.nodes.launch import MARK
 from fsdp_conformance.harness.plugin import suite_files
 from fsdp_conformance.harness.plugin.collection import Collection, no_implementation
 from fsdp_conformance.harness.plugin.options import add_options, read_settings
-from fsdp_conformance.harness.processes import die_with_parent
+from fsdp_conformance.harness.protocol.launch import MARK
+from fsdp_conformance.harness.protocol.processes import die_with_parent
+from fsdp_conformance.harness.spec.combinations import parametrize
 
 if TYPE_CHECKING:
-    from fsdp_conformance.harness.plugin.stage import Stage
+    from fsdp_conformance.harness.plugin.session import Session
 
-_STAGE: pytest.StashKey[Stage] = pytest.StashKey()
+_SESSION: pytest.StashKey[Session] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -55,16 +55,16 @@ def pytest_configure(config: pytest.Config) -> None:
     collection = Collection(settings)
     config.pluginmanager.register(collection, "fsdp-collection")
     if settings.impl and settings.launch and settings.launch.node:
-        from fsdp_conformance.harness.nodes.supplier import Supplier
+        from fsdp_conformance.harness.plugin.node_agent import NodeAgent
 
-        config.pluginmanager.register(Supplier(_stage(config), collection), "fsdp-supplier")
+        config.pluginmanager.register(NodeAgent(_session(config), collection), "fsdp-node-agent")
     elif settings.impl:
         from fsdp_conformance.harness.plugin.recorder import Recorder
         from fsdp_conformance.harness.plugin.runner import Runner
 
-        config.pluginmanager.register(Runner(config, _stage(config), collection), "fsdp-runner")
+        config.pluginmanager.register(Runner(config, _session(config), collection), "fsdp-runner")
         if not hasattr(config, "workerinput"):
-            recorder = Recorder(config, _stage(config), collection)
+            recorder = Recorder(config, _session(config), collection)
             config.pluginmanager.register(recorder, "fsdp-recorder")
 
 
@@ -73,12 +73,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         parametrize(metafunc, mark.kwargs, full=read_settings(metafunc.config).full_product)
 
 
-def _stage(config: pytest.Config) -> Stage:
-    from fsdp_conformance.harness.plugin.stage import Stage
+def _session(config: pytest.Config) -> Session:
+    from fsdp_conformance.harness.plugin.session import Session
 
-    if _STAGE not in config.stash:
-        config.stash[_STAGE] = Stage(config, read_settings(config))
-    return config.stash[_STAGE]
+    if _SESSION not in config.stash:
+        config.stash[_SESSION] = Session(config, read_settings(config))
+    return config.stash[_SESSION]
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -88,7 +88,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     if not settings.impl or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
         return None
     cores = len(os.sched_getaffinity(0))
-    return _stage(config).hello.target.pools(max(settings.world_sizes), cores)
+    return _session(config).hello.target.pools(max(settings.world_sizes), cores)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from fsdp_conformance.harness.clauses import Clause
+from fsdp_conformance.harness.spec.clauses import Clause
 
 _BORROWED = ("obj", "function", "cls", "module", "callspec", "fixturenames", "originalname")
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import pytest
 
-from fsdp_conformance.harness.clauses import catalogue
 from fsdp_conformance.harness.plugin.basics import BASICS, rank_among_basics
 from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.options import MOST_RANKS, Settings
-from fsdp_conformance.harness.report.model import Selection
+from fsdp_conformance.harness.protocol.codec import decode, encode
+from fsdp_conformance.harness.report.selection import Selection
+from fsdp_conformance.harness.spec.clauses import catalogue
 
 USAGE_ERROR = "fsdp_usage_error"
 SELECTION = "fsdp_selection"
@@ -46,9 +47,9 @@ class Collection:
         assert node.parent
         cases = [Case.from_parent(node.parent, test=node, size=size) for size in self._sizes(node)]
         for case in cases:
-            twin = self.cases.setdefault(case.case_id, case)
-            if (twin.path, twin.nodeid) != (case.path, case.nodeid):
-                self._problems.append(f"{twin.nodeid} and {case.nodeid} are both {case.case_id}")
+            first = self.cases.setdefault(case.case_id, case)
+            if (first.path, first.nodeid) != (case.path, case.nodeid):
+                self._problems.append(f"{first.nodeid} and {case.nodeid} are both {case.case_id}")
         return cases
 
     def _sizes(self, test: pytest.Function) -> Iterable[int]:
@@ -105,7 +106,7 @@ class Collection:
         self.selection = Selection(
             chosen=[case.case_id for case in self.chosen],
             collected={
-                case.case_id: [clauses.get(case.case_id), case.size] for case in self.cases.values()
+                case.case_id: (clauses.get(case.case_id), case.size) for case in self.cases.values()
             },
             catalogue=[each.id for each in catalogue()]
             if clauses and not session.testsfailed
@@ -113,7 +114,7 @@ class Collection:
             broken=bool(session.testsfailed),
         )
         if hasattr(session.config, "workeroutput"):
-            session.config.workeroutput[SELECTION] = vars(self.selection)
+            session.config.workeroutput[SELECTION] = encode(self.selection)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -121,7 +122,7 @@ class Collection:
         if USAGE_ERROR in output:
             raise pytest.UsageError(output[USAGE_ERROR])
         if SELECTION in output:
-            self.selection = Selection(**output[SELECTION])
+            self.selection = decode(output[SELECTION], Selection)
 
 
 def _order(case: Case) -> tuple[bool, int, int]:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import pytest
 
-from fsdp_conformance.harness.nodes.launch import Launch
+from fsdp_conformance.harness.protocol.launch import Launch
 
 T = TypeVar("T", int, float)
 

@@ -11,17 +11,16 @@ from typing import Any, NoReturn
 
 import pytest
 
-from fsdp_conformance.harness.adapter.capabilities import Capability
-from fsdp_conformance.harness.clauses import SPEC_VERSION, Level
-from fsdp_conformance.harness.plugin import publishing, snapshots
+from fsdp_conformance.harness.plugin import publishing, records, snapshots
 from fsdp_conformance.harness.plugin.basics import first_failure_only
 from fsdp_conformance.harness.plugin.collection import Collection
-from fsdp_conformance.harness.plugin.stage import Stage
+from fsdp_conformance.harness.plugin.session import Session
 from fsdp_conformance.harness.report import summary
 from fsdp_conformance.harness.report.deviations import unmatched
-from fsdp_conformance.harness.report.model import CaseRecord, Environment, Library, Report
+from fsdp_conformance.harness.report.model import CaseRecord, Environment, Gap, Report
 from fsdp_conformance.harness.report.verdict import gaps, judge
-from fsdp_conformance.harness.status import FAULTS, IDLE, Status, Verdict
+from fsdp_conformance.harness.spec.clauses import SPEC_VERSION, Level
+from fsdp_conformance.harness.spec.status import FAULTS, IDLE, GapKind, Status, Verdict
 
 _WORDS = {
     Status.CRASHED: ("failed", "C"),
@@ -35,17 +34,17 @@ _WORDS = {
 class Recorder:
     """The plugin that does so, in the main process only."""
 
-    def __init__(self, config: pytest.Config, stage: Stage, collection: Collection) -> None:
+    def __init__(self, config: pytest.Config, session: Session, collection: Collection) -> None:
         self._config = config
-        self._stage = stage
-        self._settings = stage.settings
+        self._session = session
+        self._settings = session.settings
         self._collection = collection
         self._records: dict[str, CaseRecord] = {}
         self._snapshots: list[snapshots.Snapshot] = []
-        self._spoilers: dict[str, list[str]] = {}
+        self._replacements: dict[str, list[str]] = {}
         self._starts = 0
         self._report: Report | None = None
-        self._fatal: list[str] = []
+        self._fatal: list[Gap] = []
         self._notes: list[str] = []
         self._problems: list[str] = []
 
@@ -57,16 +56,17 @@ class Recorder:
             self._config.add_cleanup(_restore_sigterm)
 
     def pytest_report_header(self) -> list[str]:
-        return summary.header(self._library(), self._environment())
+        return summary.header(self._session.hello.implementation, self._environment())
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if fields := getattr(report, "fsdp_case", None):
-            self._record(CaseRecord.from_plain(fields))
-            self._fatal += filter(None, [getattr(report, "fsdp_fatal", "")])
-            self._starts += getattr(report, "fsdp_starts", 0)
-            self._snapshots += getattr(report, "fsdp_snapshots", [])
-            if reason := getattr(report, "fsdp_spoiled", ""):
-                self._spoilers.setdefault(reason, []).append(fields["id"])
+        if case := records.record_in(report):
+            self._record(case)
+            notes = records.notes_in(report)
+            self._fatal += [Gap(GapKind.ACCIDENT, notes.fatal)] if notes.fatal else []
+            self._starts += notes.starts
+            self._snapshots += notes.snapshots
+            if notes.replaced:
+                self._replacements.setdefault(notes.replaced, []).append(case.id)
 
     def _record(self, case: CaseRecord) -> None:
         """A plugin may run a case again. For a clause that must not hide what went wrong."""
@@ -100,10 +100,10 @@ class Recorder:
         self._problems += rejected
         self._notes += [
             f"ranks were replaced after {len(cases)} cases, such as {cases[0]}: {reason}"
-            for reason, cases in self._spoilers.items()
+            for reason, cases in self._replacements.items()
         ]
         self._notes += [f"ranks were started {self._starts} times"] * (self._starts > 1)
-        target = self._stage.hello.target
+        target = self._session.hello.target
         if target.passes_over_gpu and self._settings.device == "auto":  # -q hides the header.
             self._notes.append(f"the real accelerator was not used ({target.reason})")
         expected = self._settings.demanded or self._collection.selection.chosen
@@ -161,7 +161,7 @@ class Recorder:
         for line in (*self._problems, *advice):
             terminalreporter.line(line, red=True)
         colours = {Verdict.CONFORMANT: "green", Verdict.NOT_CONFORMANT: "red"}
-        colour = colours.get(Verdict(report.verdict), "yellow")
+        colour = colours.get(report.verdict, "yellow")
         terminalreporter.line(summary.verdict_line(report), bold=True, **{colour: True})
 
     def _build(self, interrupted: bool) -> Report:
@@ -172,31 +172,18 @@ class Recorder:
         return Report(
             spec_version=SPEC_VERSION,
             suite_version=version("fsdp-conformance"),
-            verdict=judge(cases, missing).value,
-            incomplete=missing,
-            implementation=self._library(),
+            verdict=judge(cases, missing),
+            incomplete=[gap.text for gap in missing],
+            gaps=missing,
+            implementation=self._session.hello.implementation,
             environment=self._environment(),
-            deviations=[entry.record() for entry in self._stage.deviations],
-            unmatched_deviations=unmatched(self._stage.deviations, selection, sizes),
+            deviations=[entry.record() for entry in self._session.deviations],
+            unmatched_deviations=unmatched(self._session.deviations, selection, sizes),
             cases=cases,
         )
 
-    def _library(self) -> Library:
-        said = self._stage.hello.implementation
-        undeclared = [each.value for each in Capability if each not in said.capabilities]
-        impl = str(self._settings.impl)
-        return Library(
-            said.name,
-            said.version,
-            impl,
-            said.capabilities,
-            undeclared,
-            said.shims,
-            said.cuda_on_sim,
-        )
-
     def _environment(self) -> Environment:
-        hello = self._stage.hello
+        hello = self._session.hello
         return Environment(
             device=hello.target.device,
             device_reason=hello.target.reason,
@@ -210,6 +197,8 @@ class Recorder:
             nodes=self._settings.launch.nodes if self._settings.launch else 1,
             shared_devices=hello.target.sharing,
             caching_allocator=hello.target.caching_allocator,
+            auto_device=self._settings.device == "auto",
+            device_plugin=hello.target.plugin,
         )
 
 

@@ -1,47 +1,74 @@
-"""What the reports keep of a case."""
+"""What is kept of a case, and how that travels with pytest's report, even from an xdist worker."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
+import msgspec
 import pytest
 
+from fsdp_conformance.harness.controller.outcome import Outcome
 from fsdp_conformance.harness.plugin.case import Case
-from fsdp_conformance.harness.pool.diagnosis import Outcome
+from fsdp_conformance.harness.plugin.snapshots import Snapshot
 from fsdp_conformance.harness.report.model import CaseRecord, Measurement
-from fsdp_conformance.harness.status import FAULTS, Status
 
 
-def of_case(
-    case: Case, outcome: Outcome | None, report: pytest.TestReport, measurements: list[Measurement]
-) -> CaseRecord:
-    if outcome is None and report.skipped:  # By a mark, before it reached the ranks.
-        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.wasxfail
-        outcome = Outcome(Status.SKIPPED, str(reason).removeprefix("Skipped: "))
-    outcome = outcome or Outcome(Status.ERROR, report.longreprtext)
-    status, message = outcome.status, "\n\n".join(filter(None, [outcome.summary, outcome.details]))
-    if status in FAULTS and hasattr(report, "wasxfail"):
-        status = Status.KNOWN_DEVIATION
-    elif status == Status.PASSED and report.failed:  # A strict xfail mark.
-        status, message = Status.UNEXPECTED_PASS, report.longreprtext
+@dataclass(frozen=True)
+class RunNotes:
+    """What a case adds to the summary of the run."""
+
+    snapshots: list[Snapshot]
+    starts: int
+    """How often ranks were started for it."""
+    replaced: str
+    fatal: str
+    """Why the run must stop."""
+
+
+def of_case(case: Case, outcome: Outcome, seconds: float, command: str) -> CaseRecord:
     return CaseRecord(
         id=case.case_id,
         clause=case.clause.id if case.clause else None,
-        level=case.clause.level.value if case.clause else None,
-        status=status.value,
+        level=case.clause.level if case.clause else None,
+        status=outcome.status,
         world_size=case.size,
-        seconds=round(report.duration, 4),
-        message=message,
+        seconds=round(seconds, 4),
+        message="\n\n".join(filter(None, [outcome.summary, outcome.details])),
         ranks=outcome.ranks,
         refused=outcome.refused,
-        measurements=measurements,
+        command=command,
+        measurements=[
+            Measurement(rank, *each)
+            for rank, done in outcome.done.items()
+            for each in done.measurements
+        ],
+        undeclared=outcome.undeclared,
+        error_kind=outcome.kinds[0].value if outcome.kinds else "",
+        avoided=outcome.avoided,
     )
+
+
+def attach(report: pytest.TestReport, record: CaseRecord, notes: RunNotes) -> None:
+    vars(report).update(
+        fsdp_case=msgspec.to_builtins(record), fsdp_notes=msgspec.to_builtins(notes)
+    )
+
+
+def record_in(report: object) -> CaseRecord | None:
+    plain = getattr(report, "fsdp_case", None)
+    return msgspec.convert(plain, CaseRecord) if plain else None
+
+
+def notes_in(report: pytest.TestReport) -> RunNotes:
+    return msgspec.convert(report.fsdp_notes, RunNotes)
 
 
 def junit_properties(record: CaseRecord) -> list[tuple[str, object]]:
     return [
         ("fsdp_case", record.id),
         ("fsdp_clause", record.clause or ""),
-        ("fsdp_level", record.level or ""),
-        ("fsdp_status", record.status),
+        ("fsdp_level", str(record.level or "")),
+        ("fsdp_status", str(record.status)),
         ("fsdp_world_size", record.world_size),
         ("fsdp_ranks", ",".join(map(str, record.ranks))),
     ]

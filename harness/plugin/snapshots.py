@@ -6,7 +6,7 @@ import contextlib
 import io
 from collections.abc import Iterable, Mapping
 
-from fsdp_conformance.harness.messages import Done
+from fsdp_conformance.harness.protocol.messages.ranks import Done
 
 Snapshot = tuple[str, int, str, bool]
 """File, line, value, and whether the source has another value."""
@@ -30,13 +30,14 @@ def _conflict(place: tuple[str, int], values: list[str], who: str) -> str:
     )
 
 
-def agreed_snapshots(done: Mapping[int, Done]) -> tuple[list[Snapshot], str | None]:
-    """One case's snapshots, or why they cannot be accepted."""
-    snapshots = [snapshot for each in done.values() for snapshot in each.snapshots]
-    for place, values in _values(snapshots).items():
-        if len(values) > 1:
-            return [], _conflict(place, values, "the ranks")
-    return snapshots, None
+def taken(done: Mapping[int, Done]) -> list[Snapshot]:
+    return [snapshot for each in done.values() for snapshot in each.snapshots]
+
+
+def disagreement(done: Mapping[int, Done]) -> str:
+    """Why one case's snapshots cannot be accepted, if they cannot."""
+    differing = (each for each in _values(taken(done)).items() if len(each[1]) > 1)
+    return next((_conflict(place, values, "the ranks") for place, values in differing), "")
 
 
 def accept(snapshots: Iterable[Snapshot]) -> tuple[list[str], list[str]]:

@@ -13,7 +13,7 @@ from types import ModuleType
 
 import pytest
 
-from fsdp_conformance.harness.clauses import SUITES
+from fsdp_conformance.harness.spec.clauses import SUITES
 
 
 @functools.cache

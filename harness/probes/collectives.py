@@ -19,9 +19,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh, distributed_c10d
 
-from fsdp_conformance.harness import devices
-from fsdp_conformance.harness.target import Target
-from fsdp_conformance.harness.wire import Collective
+from fsdp_conformance.harness.devices.base import Device
+from fsdp_conformance.harness.protocol.collective import Collective
 
 SIDE_GROUP = "harness"
 """The name under which the harness's own group is logged."""
@@ -71,7 +70,8 @@ _OPERATORS = {
 
 @dataclass(frozen=True)
 class _Guard:
-    target: Target
+    device: Device
+    backend: str
     cannot_run: Callable[[str], NoReturn]
 
 
@@ -115,9 +115,9 @@ def install() -> None:
         vars(module)["split_group"] = logged_split
 
 
-def guard(target: Target, cannot_run: Callable[[str], NoReturn]) -> None:
+def guard(device: Device, backend: str, cannot_run: Callable[[str], NoReturn]) -> None:
     """From now on, call `cannot_run` in place of what the run's own backend lacks."""
-    _guards.append(_Guard(target, cannot_run))
+    _guards.append(_Guard(device, backend, cannot_run))
 
 
 def listen(listener: Callable[[Collective], None], side_group: dist.ProcessGroup) -> None:
@@ -169,8 +169,8 @@ def _kernel(name: str, operator: _Operator) -> Callable[..., Any]:
 
 
 def _require_operator(guard: _Guard, name: str, payload: Any) -> None:
-    backend, device = guard.target.backend, guard.target.device
-    missing = name in devices.MISSING_OPERATORS.get((backend, device), ())
+    backend, device = guard.backend, guard.device.torch_device.type
+    missing = name in guard.device.missing_operators(backend)
     if missing and any(each.device.type == device for each in _flatten(payload)):
         guard.cannot_run(f"{backend} has no {name.strip('_')} for tensors on {device}")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance.harness.judge.structures import named_tensors
+from fsdp_conformance.harness.probes.structures import named_tensors
 from fsdp_conformance.harness.probes.tensors import has_storage
 
 

@@ -11,10 +11,10 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance.harness import devices
-from fsdp_conformance.harness.devices import RaceCheck
-from fsdp_conformance.harness.judge.structures import named_tensors
+from fsdp_conformance.harness.devices.registry import device_for
+from fsdp_conformance.harness.devices.sim import RaceCheck
 from fsdp_conformance.harness.probes.collectives import before_collectives
+from fsdp_conformance.harness.probes.structures import named_tensors
 from fsdp_conformance.harness.signals import NotRun, NotRunHere
 
 __all__ = ["RaceCheck", "expose_races"]
@@ -29,9 +29,10 @@ _TRIES = 20
 def expose_races(device: torch.device, seed: int) -> Iterator[RaceCheck | None]:
     """On `sim`, fail if the block has a race. Elsewhere give None, and disturb its timing."""
     __tracebackhide__ = True
-    if device.type == "cpu":
-        raise NotRun("streams need an accelerator, and the device is cpu")
-    if (checker := devices.race_checker(device)) is None:
+    hardware = device_for(device)
+    if not hardware.is_accelerator:
+        raise NotRun(f"streams need an accelerator, and the device is {device.type}")
+    if (checker := hardware.race_checker()) is None:
         if not planted_race_shows(device):
             raise NotRunHere(
                 f"delays do not make a planted race show on {device.type}, so they would show none "
@@ -55,19 +56,20 @@ class _Write(nn.Module):
 def planted_race_shows(device: torch.device) -> bool:
     """Whether, under `delays`, a read overtakes a write on another stream that it does not wait
     for: both when the current stream is the late one, and when it is the early one."""
-    current = devices.current_stream(device)
+    hardware = device_for(device)
+    current = hardware.current_stream()
     assert current is not None
 
     def overtakes(current_is_late: bool) -> bool:
         side = torch.Stream(device)  # Another each time, since some share the current one's queue.
         writer, reader = (current, side) if current_is_late else (side, current)
         cell, seen = torch.zeros(2, device=device)
-        devices.synchronize(device)
+        hardware.synchronize()
         with writer:
             _Write()(cell)
         with reader:
             seen.copy_(cell)
-        devices.synchronize(device)
+        hardware.synchronize()
         return bool(cell) and not seen
 
     with delays(device, seed=0):
@@ -80,12 +82,12 @@ def delays(device: torch.device, seed: int) -> Iterator[None]:
 
     Only every other chance is taken, at random, so that each stream is sometimes the late one.
     """
-    chance = random.Random(seed)
+    chance, hardware = random.Random(seed), device_for(device)
     resize = torch.UntypedStorage.resize_
 
     def delay(*_: object) -> None:
         if chance.random() < 0.5:
-            devices.keep_busy(device, _DELAY_CYCLES)
+            hardware.delay(_DELAY_CYCLES)
 
     def delay_backward(module: nn.Module, inputs: object, output: object) -> None:
         for tensor in named_tensors(output, "").values():

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from fsdp_conformance.harness.clauses import area_order
 from fsdp_conformance.harness.report.markdown import score
 from fsdp_conformance.harness.report.model import Report
 from fsdp_conformance.harness.report.summary import printable
-from fsdp_conformance.harness.status import FAULTS, Status
+from fsdp_conformance.harness.spec.clauses import area_order
+from fsdp_conformance.harness.spec.status import FAULTS, Status
 
 _ABSENT = "absent"
 _GRAVITY: dict[str, int] = {Status.KNOWN_DEVIATION: 1, Status.ERROR: 2, **dict.fromkeys(FAULTS, 3)}

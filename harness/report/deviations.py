@@ -1,26 +1,21 @@
-"""Known deviations: a TOML file of the cases that a library is expected to fail, and why."""
+"""Known deviations: the cases that a library is expected to fail, and why."""
 
 from __future__ import annotations
 
-import codecs
-import difflib
 import fnmatch
 import re
-import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+import msgspec
+from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from fsdp_conformance.harness.memory_faults import MEMORY_FAULT
-from fsdp_conformance.harness.report.model import DeviationRecord, Selection
-from fsdp_conformance.harness.status import FAULTS, Status
-
-FORMAT = 1
-_HEADER = re.compile(r"""\s*\[\[\s*["']?deviation["']?\s*\]\]""")
+from fsdp_conformance.harness.report.model import DeviationRecord
+from fsdp_conformance.harness.report.selection import Selection
+from fsdp_conformance.harness.spec.memory_faults import MEMORY_FAULT
+from fsdp_conformance.harness.spec.scenario_features import ScenarioFeature
+from fsdp_conformance.harness.spec.status import Status
 
 
 class DeviationError(Exception):
@@ -44,6 +39,8 @@ class Deviation:
     min_world_size: int = 1
     status: tuple[str, ...] = ()
     message: str = ""
+    avoid: tuple[ScenarioFeature, ...] | None = None
+    """What generated scenarios leave out. With None, what its clauses are about."""
 
     def holds_for(self, names: Sequence[str], version: str, device: str) -> bool:
         if self.implementations and not set(names).intersection(self.implementations):
@@ -62,9 +59,7 @@ class Deviation:
             ) from None
 
     def record(self) -> DeviationRecord:
-        held = {each.name: getattr(self, each.name) for each in fields(DeviationRecord)}
-        plain: Any = {k: list(v) if isinstance(v, tuple) else v for k, v in held.items()}
-        return DeviationRecord(**plain)
+        return msgspec.convert(msgspec.to_builtins(self), DeviationRecord)
 
     def holds_at(self, size: int) -> bool:
         return size >= self.min_world_size and (not self.world_sizes or size in self.world_sizes)
@@ -113,101 +108,3 @@ def unmatched(
             unused = [glob for glob, found in named.items() if not found]
         stale += [f"{entry.place}: {glob}" for glob in unused]
     return stale
-
-
-def load_deviations(path: Path) -> list[Deviation]:
-    text = _read(path)
-    try:
-        document = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        found = re.search(r"at line (\d+)", str(error))
-        line = found[1] if found else text.rstrip("\n").count("\n") + 1
-        raise DeviationError(f"{path}:{line}: not valid TOML: {error}") from None
-    lines = text.split("\n")
-    if (version := document.pop("format", FORMAT)) != FORMAT:
-        problem = f"format {version!r} is not known to this release, which reads format {FORMAT}"
-        raise DeviationError(f"{path}:{_line_of(lines, 'format')}: {problem}")
-    tables = document.pop("deviation", [])
-    if document or not (isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
-        key = next(iter(document), "deviation")
-        problem = f"unexpected `{key}`: each entry starts with the line [[deviation]]"
-        raise DeviationError(f"{path}:{_line_of(lines, key)}: {problem}")
-    starts = [number for number, line in enumerate(lines, 1) if _HEADER.match(line)]
-    if len(starts) != len(tables):  # Inline tables, or a header quoted inside a string.
-        starts = [_line_of(lines, "deviation")] * len(tables)
-    return [_entry(table, path, lines, start) for table, start in zip(tables, starts, strict=True)]
-
-
-def _read(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise DeviationError(f"cannot read the known deviations {path}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise DeviationError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _line_of(lines: Sequence[str], key: str, start: int = 1) -> int:
-    pattern = re.compile(rf"""\s*\[*\s*["']?{re.escape(key)}["']?\s*[=\].]""")
-    numbered = enumerate(lines[start - 1 :], start)
-    return next((number for number, line in numbered if pattern.match(line)), start)
-
-
-def _entry(table: dict[str, Any], path: Path, lines: Sequence[str], start: int) -> Deviation:
-    values = {}
-    for key, value in table.items():
-        try:
-            values[key] = _value(key, value)
-        except ValueError as error:
-            raise DeviationError(f"{path}:{_line_of(lines, key, start)}: {error}") from None
-    place = f"{path}:{start}"
-    if ("clause" in values) == ("case" in values):
-        raise DeviationError(f"{place}: an entry needs either `clause` or `case`, and not both")
-    if "reason" not in values:
-        raise DeviationError(f"{place}: an entry needs a `reason`")
-    return Deviation(place=place, **values)
-
-
-_KEYS = {field.name: str(field.type) for field in fields(Deviation) if field.name != "place"}
-
-
-def _value(key: str, value: Any) -> Any:
-    if key not in _KEYS:
-        close = difflib.get_close_matches(key.lower(), _KEYS, n=1)
-        hint = f"did you mean `{close[0]}`?" if close else f"the keys are {', '.join(_KEYS)}"
-        raise ValueError(f"unknown key `{key}`; {hint}")
-    many, kind = _KEYS[key].startswith("tuple"), int if "int" in _KEYS[key] else str
-    items = value if many and isinstance(value, list) else [value]
-    if not items or any(type(item) is not kind for item in items):
-        wanted = "a whole number" if kind is int else "text in quotes"
-        raise ValueError(f"`{key}` must be {wanted}{', or a list of them' * many}, not {value!r}")
-    if kind is str and key != "message":
-        items = [" ".join(item.split()) for item in items]
-    for item in items:
-        _check(key, item)
-    return tuple(items) if many else items[0]
-
-
-def _check(key: str, item: Any) -> None:
-    if isinstance(item, int) and item < 1:
-        raise ValueError(f"`{key}` must be 1 or more, not {item}")
-    if item == "" and key != "link":
-        raise ValueError(f"`{key}` is empty")
-    if key == "status" and item not in FAULTS:
-        raise ValueError(f"`status` must be one of {', '.join(sorted(FAULTS))}, not {item!r}")
-    if key == "devices" and not re.fullmatch(r"[a-z][a-z0-9_]*", item):
-        raise ValueError(f'`devices` lists device types, such as ["cuda", "sim"], not {item!r}')
-    try:
-        if key == "versions":
-            SpecifierSet(item)
-        elif key == "message":
-            re.compile(item)
-    except InvalidSpecifier:
-        raise ValueError(f"`versions` must look like '>=2.11,<2.16', not {item!r}") from None
-    except re.error as error:
-        raise ValueError(f"`message` is not a regular expression: {error}") from None

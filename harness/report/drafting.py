@@ -7,9 +7,9 @@ import re
 
 from packaging.version import InvalidVersion, Version
 
-from fsdp_conformance.harness.report.deviations import FORMAT
+from fsdp_conformance.harness.report.deviation_files import FORMAT
 from fsdp_conformance.harness.report.model import CaseRecord, Report
-from fsdp_conformance.harness.status import FAULTS
+from fsdp_conformance.harness.spec.status import FAULTS
 
 _RANKS = re.compile(r"^ranks? [\d, ]+:? ")
 _NUMBER = re.compile(r"(?<!\w)-?(?:0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)")

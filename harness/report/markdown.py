@@ -6,12 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from fsdp_conformance.harness.clauses import area_order
 from fsdp_conformance.harness.report import summary
 from fsdp_conformance.harness.report.model import CaseRecord, Report
 from fsdp_conformance.harness.report.summary import device_words
 from fsdp_conformance.harness.report.verdict import violations
-from fsdp_conformance.harness.status import IDLE, RED, Status
+from fsdp_conformance.harness.spec.clauses import Level, area_order
+from fsdp_conformance.harness.spec.status import IDLE, RED, Status
 
 _MOST_FAILURES = 30
 _RESULTS = """\
@@ -50,7 +50,7 @@ def results(reports: Sequence[Report]) -> str:
         [text(area), *(score(c for c in report.cases if c.area == area) for report in reports)]
         for area in areas
     ]
-    core = ["core only", *(score(c for c in r.cases if c.level == "core") for r in reports)]
+    core = ["core only", *(score(c for c in r.cases if c.level == Level.CORE) for r in reports)]
     total = ["all", *(score(report.cases) for report in reports)]
     heading = ["adapter", "version", "verdict", "device", "torch", "world sizes", "specification"]
     parts = [

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
-from fsdp_conformance.harness.clauses import SPEC_VERSION
-from fsdp_conformance.harness.report.model import CaseRecord, Report, ReportError
-from fsdp_conformance.harness.report.required import Required
-from fsdp_conformance.harness.report.verdict import FILTERED, gaps, is_cause, judge
+from fsdp_conformance.harness.report.model import CaseRecord, Gap, Report, ReportError
+from fsdp_conformance.harness.report.selection import RequiredIn
+from fsdp_conformance.harness.report.verdict import gaps, judge
 from fsdp_conformance.harness.report.verifying import false_cases
-from fsdp_conformance.harness.status import Status
+from fsdp_conformance.harness.spec.clauses import SPEC_VERSION
+from fsdp_conformance.harness.spec.status import GapKind, Status
 
 T = TypeVar("T")
 
@@ -32,6 +32,7 @@ def _identity(report: Report) -> dict[str, object]:
         "the capabilities": library.capabilities,
         "the shims": (library.shims, library.cuda_on_sim),
         "the device": f"{environment.device} over {environment.backend}",
+        "the device's plug-in": environment.device_plugin,
         "--fsdp-sim-allocator": "caching" if environment.caching_allocator else "exact",
         "torch": environment.torch,
         "the seed": environment.seed,
@@ -39,7 +40,7 @@ def _identity(report: Report) -> dict[str, object]:
     }
 
 
-def merge(named: Mapping[str, Report]) -> Report:
+def merge(named: Mapping[str, Report], required_in: RequiredIn) -> Report:
     (first_name, first), reports = next(iter(named.items())), list(named.values())
     for name, report in named.items():
         for (what, ours), theirs in zip(
@@ -56,7 +57,7 @@ def merge(named: Mapping[str, Report]) -> Report:
             f"{SPEC_VERSION}; merge them with release {first.suite_version}"
         )
     for name, report in named.items():
-        for objection in false_cases(report):
+        for objection in false_cases(report, required_in(report.environment)):
             raise ReportError(f"{name} is rejected: {objection}")
     settings = [report.environment for report in reports]
     environment = replace(
@@ -69,19 +70,21 @@ def merge(named: Mapping[str, Report]) -> Report:
     )
     records: dict[str, CaseRecord] = {}
     for case in (case for report in reports for case in report.cases):
-        twins = (records.get(case.id, case), case)
-        records[case.id] = max(twins, key=lambda each: _WEIGHT.index(Status(each.status)))
-    required = Required.of(environment)
+        both = (records.get(case.id, case), case)
+        records[case.id] = max(both, key=lambda each: _WEIGHT.index(each.status))
+    required = required_in(environment)
     cases = [records[name] for name in _distinct([*required.clauses, *records]) if name in records]
     missing = gaps(cases, required.having(list(records)), environment.world_sizes, False)
     if absent := [name for name in required.clauses if name not in records]:
-        causes = (each for report in reports for each in report.incomplete if is_cause(each))
+        causes = (gap for report in reports for gap in report.gaps if gap.kind == GapKind.ACCIDENT)
         lacking = f"no part has {len(absent)} of the cases, such as {absent[0]}"
-        missing = _distinct([*causes, lacking, *(each for each in missing if each != FILTERED)])
+        others = (gap for gap in missing if gap.kind != GapKind.FILTERED)
+        missing = _distinct([*causes, Gap(GapKind.FILTERED, lacking), *others])
     return replace(
         first,
-        verdict=judge(cases, missing).value,
-        incomplete=missing,
+        verdict=judge(cases, missing),
+        incomplete=[gap.text for gap in missing],
+        gaps=missing,
         environment=environment,
         deviations=_distinct(entry for report in reports for entry in report.deviations),
         unmatched_deviations=_distinct(e for r in reports for e in r.unmatched_deviations),

@@ -2,75 +2,75 @@
 
 from __future__ import annotations
 
-import functools
 import json
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Annotated
 
-from fsdp_conformance.harness.clauses import Level
-from fsdp_conformance.harness.status import Status, Verdict
+import msgspec
+from msgspec import Meta
+
+from fsdp_conformance.harness.protocol.codec import encode
+from fsdp_conformance.harness.protocol.implementation import Implementation
+from fsdp_conformance.harness.report.upgrading import upgrade
+from fsdp_conformance.harness.spec.clauses import Level
+from fsdp_conformance.harness.spec.status import GapKind, Status, Verdict
 
 SCHEMA = 1
 LARGEST = 256 << 20
 """Bytes. A run in which every case fails with the longest message stays far below this."""
+
+Whole = Annotated[int, Meta(ge=-(2**63) + 1, le=2**63 - 1)]
+
+
+def _says(description: str) -> Meta:
+    return Meta(description=description)
 
 
 class ReportError(Exception):
     """A file cannot be read as a report; the message says why."""
 
 
-@dataclass
-class Selection:
-    """What a run set out to do. Plain data, since it comes from the xdist workers."""
-
-    chosen: list[str] = field(default_factory=list)
-    """The ids of the cases to run."""
-    collected: dict[str, list[Any]] = field(default_factory=dict)
-    """The clause and world size of each case, filtered out or not."""
-    catalogue: list[str] = field(default_factory=list)
-    """The ids of all clauses of the specification. Empty if no clause was collected."""
-    broken: bool = False
-    """Some file could not be collected, so `catalogue` is empty too."""
-
-    def uncollected(self) -> list[str]:
-        seen = {clause for clause, _ in self.collected.values()}
-        return [clause for clause in self.catalogue if clause not in seen]
-
-
 @dataclass(frozen=True)
 class Measurement:
-    rank: int
-    series: str
-    """`memory`, `ddp memory` or `collectives`."""
-    label: str
-    """The moment of a step, or the collective's operation."""
-    bytes: int
+    """A count of bytes that a case recorded."""
+
+    rank: Whole
+    series: Annotated[str, _says("`memory`, `ddp memory` or `collectives`.")]
+    label: Annotated[str, _says("The moment of a step, or the collective's operation.")]
+    bytes: Whole
 
 
 @dataclass(frozen=True)
 class CaseRecord:
-    id: str
-    """The clause, its parameters and the world size; the same wherever the suite is installed."""
-    clause: str | None
-    """None for a test that is no clause."""
-    level: str | None = field(metadata={"enum": [*Level, None]})
-    status: str = field(metadata={"enum": [*Status]})
-    world_size: int
+    """One test at one world size."""
+
+    id: Annotated[
+        str, _says("The clause, its parameters and the world size, wherever the suite lies.")
+    ]
+    clause: Annotated[str | None, _says("Null for a test that is no clause.")]
+    level: Level | None
+    status: Status
+    world_size: Whole
     seconds: float
     message: str
-    ranks: list[int]
-    """The ranks at fault."""
-    refused: bool
-    """The adapter refused this combination of options."""
-    command: str = ""
-    """For a case that went wrong: what runs it alone."""
+    ranks: Annotated[list[Whole], _says("The ranks at fault.")]
+    refused: Annotated[bool, _says("The adapter refused this combination of options.")]
+    command: Annotated[str, _says("For a case that went wrong: what runs it alone.")] = ""
     measurements: list[Measurement] = field(default_factory=list)
-
-    @classmethod
-    def from_plain(cls, data: object) -> CaseRecord:
-        record: CaseRecord = _typed(cls, data, "a case")
-        return record
+    undeclared: Annotated[
+        list[str], _says("The capabilities that the case needs and the adapter lacks.")
+    ] = field(default_factory=list)
+    error_kind: Annotated[
+        str,
+        _says(
+            "Of the first cause, if a rank raised or died: `mismatch`, `ill-conditioned`, "
+            "`harness`, `out-of-memory` or `other`."
+        ),
+    ] = ""
+    avoided: Annotated[
+        list[str], _says("The features that generated scenarios were steered around.")
+    ] = field(default_factory=list)
 
     @property
     def area(self) -> str:
@@ -78,35 +78,29 @@ class CaseRecord:
 
 
 @dataclass(frozen=True)
-class Library:
-    name: str
-    version: str
-    adapter: str
-    """As given to `--fsdp-impl`."""
-    capabilities: list[str]
-    undeclared: list[str]
-    shims: list[str]
-    cuda_on_sim: bool = False
-    """The library's calls to CUDA were pointed at the simulator."""
-
-
-@dataclass(frozen=True)
 class Environment:
+    """Where and how the cases ran."""
+
     device: str
     device_reason: str
     hardware: str
     backend: str
     torch: str
     python: str
-    world_sizes: list[int]
-    seed: int
-    full_product: bool = False
-    """Every combination of options ran, and not only every pair."""
-    nodes: int = 1
-    shared_devices: str = ""
-    """How ranks shared devices. Empty if each had to have its own."""
-    caching_allocator: bool = False
-    """`sim` counted bytes as CUDA's allocator would, and not exactly."""
+    world_sizes: list[Whole]
+    seed: Whole
+    full_product: Annotated[
+        bool, _says("Every combination of options ran, and not only every pair.")
+    ] = False
+    nodes: Whole = 1
+    shared_devices: Annotated[
+        str, _says("How ranks shared devices. Empty if each had to have its own.")
+    ] = ""
+    caching_allocator: Annotated[
+        bool, _says("`sim` counted bytes as CUDA's allocator would, and not exactly.")
+    ] = False
+    auto_device: Annotated[bool, _says("The device was left to `auto`.")] = False
+    device_plugin: Annotated[str, _says("The class of a device that is not built in.")] = ""
 
 
 @dataclass(frozen=True)
@@ -121,21 +115,37 @@ class DeviationRecord:
     min_world_size: int
     status: list[str]
     message: str
+    avoid: Annotated[list[str] | None, _says("Null if the entry leaves it to its clause.")] = None
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A reason why a run does not cover the specification."""
+
+    kind: GapKind
+    text: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    schema: int = SCHEMA
+    """Later releases may add fields, so unknown ones are allowed."""
+
+    schema: Whole = SCHEMA
     spec_version: str
     suite_version: str
-    verdict: str = field(metadata={"enum": [*Verdict]})
-    incomplete: list[str]
-    """Why the run does not cover the specification, whatever its verdict."""
-    implementation: Library
+    verdict: Verdict
+    incomplete: Annotated[
+        list[str], _says("Why the run does not cover the specification, whatever its verdict.")
+    ]
+    gaps: Annotated[list[Gap], _says("The same reasons, each with its kind.")] = field(
+        default_factory=list
+    )
+    implementation: Implementation
     environment: Environment
     deviations: list[DeviationRecord] = field(default_factory=list)
-    unmatched_deviations: list[str]
-    """Patterns of known deviations that match no case."""
+    unmatched_deviations: Annotated[
+        list[str], _says("Patterns of known deviations that match no case.")
+    ]
     cases: list[CaseRecord]
 
     @classmethod
@@ -152,33 +162,18 @@ class Report:
         if isinstance(data, dict) and type(data.get("schema")) is int and data["schema"] > SCHEMA:
             raise ReportError(f"{path} has schema {data['schema']}, and needs a newer release")
         try:
-            report: Report = _typed(cls, data, "the report")
-        except ValueError as error:
+            msgspec.convert(data, cls)  # `upgrade` relies on the types.
+            return msgspec.convert(upgrade(data), cls)
+        except (msgspec.ValidationError, UnicodeError) as error:
             raise ReportError(f"{path} is not a report of this suite: {error}") from None
-        return report
 
     def as_json(self) -> str:
-        return json.dumps(asdict(self), indent=1) + "\n"
+        # msgspec alone would leave out the fields that an older report left to their defaults.
+        return encode(asdict(self), indent=1) + "\n"
 
 
-def _typed(kind: Any, value: Any, where: str) -> Any:
-    """`value` as a `kind`. Unknown fields are from a later release, and are passed over."""
-    if is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
-        for each in fields(kind):
-            if each.name not in value and each.default is each.default_factory is MISSING:
-                raise ValueError(f"{where} lacks `{each.name}`")
-            if each.metadata and value[each.name] not in each.metadata["enum"]:
-                raise ValueError(f"`{each.name}` cannot be {value[each.name]!r:.60}")
-        hints = _hints(kind)
-        return kind(**{k: _typed(hints[k], v, f"`{k}`") for k, v in value.items() if k in hints})
-    if get_origin(kind) is list:
-        if isinstance(value, list):
-            return [_typed(get_args(kind)[0], item, f"an entry of {where}") for item in value]
-    elif isinstance(value, int | float if kind is float else kind):
-        if isinstance(value, int) and abs(value) >= 2**63:
-            raise ValueError(f"{where} is too large")
-        return value
-    raise ValueError(f"{where} cannot be {type(value).__name__}")
-
-
-_hints = functools.cache(get_type_hints)
+def json_schema() -> str:
+    _, parts = msgspec.json.schema_components([Report])
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    title = {"title": f"fsdp-conformance report, schema {SCHEMA}"}
+    return encode(head | parts.pop("Report") | title | {"$defs": parts}, indent=1) + "\n"

@@ -6,13 +6,15 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from fsdp_conformance.harness.clauses import area_order
-from fsdp_conformance.harness.report.model import Environment, Library, Report
+from fsdp_conformance.harness.adapter.capabilities import CapabilityKind, select
+from fsdp_conformance.harness.protocol.implementation import Implementation
+from fsdp_conformance.harness.report.model import Environment, Report
 from fsdp_conformance.harness.report.verdict import violations
-from fsdp_conformance.harness.status import Status
+from fsdp_conformance.harness.spec.clauses import area_order
+from fsdp_conformance.harness.spec.status import Status
 
 
-def header(library: Library, environment: Environment) -> list[str]:
+def header(library: Implementation, environment: Environment) -> list[str]:
     sizes = ",".join(map(str, environment.world_sizes))
     sizes += f" on {environment.nodes} nodes" if environment.nodes > 1 else ""
     return [
@@ -26,7 +28,8 @@ def header(library: Library, environment: Environment) -> list[str]:
 def device_notes(environment: Environment) -> list[str]:
     """How the devices were used, where that is not the plain way."""
     caching = ["sim counts bytes as CUDA's caching allocator would"] * environment.caching_allocator
-    return [*_listed("shared devices", filter(None, [environment.shared_devices])), *caching]
+    shared = _listed("shared devices", [environment.shared_devices])
+    return [*shared, *caching, *_listed("device plug-in", [environment.device_plugin])]
 
 
 def counts(report: Report) -> list[list[str]]:
@@ -50,21 +53,28 @@ def table(report: Report) -> list[str]:
 def remarks(report: Report) -> list[str]:
     """What a reader must know beside the verdict."""
     library, environment, cases = report.implementation, report.environment, report.cases
-    fell_back = environment.device == "cpu" and environment.device_reason.startswith("auto")
+    fell_back = environment.device == "cpu" and environment.auto_device
     return [
         *device_notes(environment),
         *_listed("running on cpu", [environment.device_reason] if fell_back else []),
-        *_listed("capabilities not declared", library.undeclared, ", "),
+        *_listed("capabilities not declared", missing_features(library), ", "),
+        *_listed("waivers that loosen a bound", library.waivers, ", "),
         *_listed("shims and settings", library.shims),
         *_listed(
             "cuda_on_sim", ["calls that name CUDA went to the simulator"] * library.cuda_on_sim
         ),
         *refusals(report),
+        *_listed("generated scenarios avoided", (f for case in cases for f in case.avoided), ", "),
         *_listed("not run", (case.message for case in cases if case.status == Status.NOT_RUN)),
         *_listed("known deviations that match no case", report.unmatched_deviations),
         *_listed("clauses not met", (str(case.clause) for case in violations(cases)), ", "),
         *_listed("incomplete", report.incomplete),
     ]
+
+
+def missing_features(library: Implementation) -> list[str]:
+    """To lack a trait or a waiver is no limit."""
+    return select(CapabilityKind.FEATURE, library.undeclared)
 
 
 def refusals(report: Report) -> list[str]:

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from fsdp_conformance.harness.clauses import SPEC_VERSION, Clause, Level
-from fsdp_conformance.harness.report.model import CaseRecord, Report
-from fsdp_conformance.harness.report.required import Required
+from fsdp_conformance.harness.report.model import CaseRecord, Gap, Report
+from fsdp_conformance.harness.report.selection import Required, RequiredIn
 from fsdp_conformance.harness.report.verdict import gaps, judge
-from fsdp_conformance.harness.signals import UNDECLARED
-from fsdp_conformance.harness.status import Status
+from fsdp_conformance.harness.spec.clauses import SPEC_VERSION, Clause, Level
+from fsdp_conformance.harness.spec.status import Status
 
 _SHOWN = 5
 
 
-def objections(report: Report) -> Iterator[str]:
+def objections(report: Report, required_in: RequiredIn) -> Iterator[str]:
     """Each reason to reject the report."""
     if report.spec_version != SPEC_VERSION:
         yield (
@@ -23,21 +22,20 @@ def objections(report: Report) -> Iterator[str]:
             f"{SPEC_VERSION}; verify it with release {report.suite_version}"
         )
         return
-    required = Required.of(report.environment)
+    required = required_in(report.environment)
     present = {case.id for case in report.cases}
     yield from _named("missing", (name for name in required.clauses if name not in present))
-    yield from false_cases(report)
-    yield from false_verdict(report, all_gaps(report))
+    yield from false_cases(report, required)
+    yield from false_verdict(report, all_gaps(report, required))
 
 
-def false_verdict(report: Report, missing: Sequence[str]) -> Iterator[str]:
+def false_verdict(report: Report, missing: Sequence[Gap]) -> Iterator[str]:
     if (verdict := judge(report.cases, missing)) != report.verdict:
         yield f"it says `{report.verdict}`, and its cases give `{verdict}`"
 
 
-def false_cases(report: Report) -> Iterator[str]:
+def false_cases(report: Report, required: Required) -> Iterator[str]:
     """The objections that hold for a part of a run too."""
-    required = Required.of(report.environment)
     counts = Counter(case.id for case in report.cases)
     known = [
         (case, required.clauses[case.id]) for case in report.cases if case.id in required.clauses
@@ -58,11 +56,11 @@ def false_cases(report: Report) -> Iterator[str]:
     )
 
 
-def all_gaps(report: Report) -> list[str]:
+def all_gaps(report: Report, required: Required) -> list[Gap]:
     """Those that its cases show, and those that only the run knew of, such as an interruption."""
-    selection = Required.of(report.environment).having([case.id for case in report.cases])
+    selection = required.having([case.id for case in report.cases])
     shown = gaps(report.cases, selection, report.environment.world_sizes, False)
-    return list(dict.fromkeys([*report.incomplete, *shown]))
+    return list(dict.fromkeys([*report.gaps, *shown]))
 
 
 def _dodges(case: CaseRecord, clause: Clause, declared: set[str]) -> bool:
@@ -70,8 +68,7 @@ def _dodges(case: CaseRecord, clause: Clause, declared: set[str]) -> bool:
         return False
     if clause.level == Level.CORE:
         return True
-    lacking = case.message.partition(UNDECLARED)[2].split(", ")
-    return not case.refused and not (all(lacking) and declared.isdisjoint(lacking))
+    return not (case.refused or (case.undeclared and declared.isdisjoint(case.undeclared)))
 
 
 def _named(what: str, cases: Iterable[str]) -> Iterator[str]:

@@ -15,19 +15,19 @@ from unittest import mock
 
 import pytest
 
-from fsdp_conformance.harness.judge.tolerance import ILL_CONDITIONED
-from fsdp_conformance.harness.pool.diagnosis import Outcome
-from fsdp_conformance.harness.pool.pool import Result
+from fsdp_conformance.harness.controller.outcome import Outcome
 from fsdp_conformance.harness.search.space import Conditions, Space
-from fsdp_conformance.harness.status import FAULTS, IDLE, Status
+from fsdp_conformance.harness.signals import ErrorKind
+from fsdp_conformance.harness.spec.status import FAULTS, IDLE, Status
 
 _BATCH = 500
 """Examples under one seed of a timed search."""
+_ILL_CONDITIONED = "the case is too ill-conditioned to judge a library"
 
 
 @dataclass(frozen=True)
-class Finding:
-    result: Result
+class Failure:
+    outcome: Outcome
     test: str
     minimal: bool
     """Shrinking ran to its end."""
@@ -45,15 +45,16 @@ class Tally:
     passed: int = 0
     undecided: Counter[str] = field(default_factory=Counter)
     """Why examples showed nothing: the adapter refused them, or rounding drowned the result."""
-    findings: list[Finding] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
     avoided: list[str] = field(default_factory=list)
+    """The features that the examples leave out."""
     shrinking: bool = False
     stopped: str = ""
     """The error that ended the search."""
 
     def __str__(self) -> str:
         counts = f"{self.passed} scenarios passed, {self.undecided.total()} showed nothing"
-        return f"{counts}, {len(self.findings)} failure{'s' * (len(self.findings) != 1)} found"
+        return f"{counts}, {len(self.failures)} failure{'s' * (len(self.failures) != 1)} found"
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,11 @@ class Plan:
 
     seed: int = 0
     seconds: float | None = None
-    most_findings: int = 1
+    most_failures: int = 1
     shrink_seconds: float = 120
     steer: bool = True
     watch: Callable[[Tally], None] = lambda tally: None
-    """Called after each example and each finding."""
+    """Called after each example and each failure."""
 
 
 PLAN: pytest.StashKey[Plan] = pytest.StashKey()
@@ -78,34 +79,40 @@ class _Stop(BaseException):
 
 class Search:
     def __init__(
-        self, space: Space, conditions: Conditions, attempt: Callable[[str], Result], plan: Plan
+        self,
+        space: Space,
+        conditions: Conditions,
+        attempt: Callable[[str], Outcome],
+        plan: Plan,
+        avoids_features: bool = False,
     ) -> None:
         self._space = space
-        self._conditions = conditions if plan.steer else replace(conditions, deviating=frozenset())
+        unsteered = Conditions(conditions.capabilities, conditions.world_size)
+        self._conditions = conditions if plan.steer else unsteered
         self._attempt = attempt
         self._plan = plan
-        self._tally = Tally(avoided=space.avoided(self._conditions))
-        self._results: dict[str, Result] = {}
-        self._broken: Result | None = None
+        self._tally = Tally(avoided=sorted(map(str, self._conditions.avoided)) * avoids_features)
+        self._outcomes: dict[str, Outcome] = {}
+        self._broken: Outcome | None = None
         self._end = math.inf
 
-    def run(self, examples: int) -> Result:
+    def run(self, examples: int) -> Outcome:
         plan, seeds = self._plan, Random(self._plan.seed)
         with _scratch_home():
             self._batch(_BATCH if plan.seconds else examples, seeds)
             while plan.seconds and time.monotonic() < self._end and not self._is_over():
                 self._batch(_BATCH, seeds)
-        return self._conclude()
+        return replace(self._conclude(), avoided=self._tally.avoided)
 
     def _is_over(self) -> bool:
-        return bool(self._broken) or len(self._tally.findings) >= self._plan.most_findings
+        return bool(self._broken) or len(self._tally.failures) >= self._plan.most_failures
 
     def _batch(self, examples: int, seeds: Random) -> None:
         """Draw until one goes wrong."""
         from hypothesis import Phase, Verbosity, errors, find, settings
 
         def goes_wrong(example: str) -> bool:
-            if example not in self._results and time.monotonic() > self._end:
+            if example not in self._outcomes and time.monotonic() > self._end:
                 raise _Stop
             return self._goes_wrong(example)
 
@@ -141,47 +148,49 @@ class Search:
         tally = self._tally
         tally.shrinking = False
         test = self._space.as_test(example, self._conditions.world_size)
-        if all(test != each.test for each in tally.findings):
-            tally.findings.append(Finding(self._results[example], test, minimal))
+        if all(test != each.test for each in tally.failures):
+            tally.failures.append(Failure(self._outcomes[example], test, minimal))
             self._plan.watch(tally)
 
     def _goes_wrong(self, example: str) -> bool:
         # Remembering also keeps a fault that comes and goes from confusing Hypothesis.
-        if example not in self._results:
-            self._results[example] = result = self._attempt(example)
-            if self._plan.seconds and len(self._results) == 1:  # Starting up does not count.
+        if example not in self._outcomes:
+            self._outcomes[example] = outcome = self._attempt(example)
+            if self._plan.seconds and len(self._outcomes) == 1:  # Starting up does not count.
                 self._end = time.monotonic() + self._plan.seconds
-            self._count(example, result)
-        return self._results[example].outcome.status in FAULTS
+            self._count(example, outcome)
+        return self._outcomes[example].status in FAULTS
 
-    def _count(self, example: str, result: Result) -> None:
-        outcome = result.outcome
+    def _count(self, example: str, outcome: Outcome) -> None:
         if outcome.status == Status.PASSED:
             self._tally.passed += 1
         elif outcome.status in IDLE:
             self._tally.undecided[outcome.summary] += 1
-        elif all(ILL_CONDITIONED in each for each in (outcome.summary, *outcome.others)):
-            self._tally.undecided[ILL_CONDITIONED] += 1
+        elif set(outcome.kinds) == {ErrorKind.ILL_CONDITIONED}:
+            self._tally.undecided[_ILL_CONDITIONED] += 1
         elif outcome.status not in FAULTS:
-            outcome.details += f"\n\n{self._space.as_test(example, self._conditions.world_size)}"
-            self._broken, self._tally.stopped = result, outcome.summary
+            test = self._space.as_test(example, self._conditions.world_size)
+            self._broken = replace(outcome, details=f"{outcome.details}\n\n{test}")
+            self._tally.stopped = outcome.summary
             raise _Stop
         self._plan.watch(self._tally)
 
-    def _conclude(self) -> Result:
+    def _conclude(self) -> Outcome:
         tally = self._tally
-        if self._broken and (self._broken.fatal or not tally.findings):
+        if self._broken and (self._broken.fatal or not tally.failures):
             return self._broken
-        if tally.findings:
-            first = tally.findings[0]
-            details = f"{first.result.outcome.details}\n\n{first.advice}".strip()
+        if tally.failures:
+            first = tally.failures[0]
+            details = f"{first.outcome.details}\n\n{first.advice}".strip()
             if tally.stopped:
                 details += f"\n\nAn error then ended the search: {tally.stopped}"
-            return replace(first.result, outcome=replace(first.result.outcome, details=details))
+            return replace(first.outcome, details=details)
         if not tally.passed:
-            return next(iter(self._results.values()))
-        steered = f"; steered around {', '.join(tally.avoided)}" if tally.avoided else ""
-        return Result(Outcome(Status.PASSED, f"{tally}{steered}"))
+            return next(iter(self._outcomes.values()))
+        deviations = ", ".join(self._space.avoided(self._conditions))
+        return Outcome(
+            Status.PASSED, f"{tally}{f'; steered around {deviations}' * bool(deviations)}"
+        )
 
 
 @contextlib.contextmanager

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.inspect import type_info
 
 from fsdp_conformance.models.trees import Node
 
 
-@dataclass(frozen=True)
-class Accumulate:
+class _Tagged(Struct, frozen=True, tag=True):
+    """A step, which JSON tells from the others by the name of its class."""
+
+
+class Accumulate(_Tagged, frozen=True):
     """A forward and its backward."""
 
     sync: bool = True
@@ -18,50 +25,42 @@ class Accumulate:
     """The path of a module that the forward leaves out."""
 
 
-@dataclass(frozen=True)
-class Forward:
+class Forward(_Tagged, frozen=True):
     """A forward that waits for a `Backward`. Whatever changes the model first abandons it."""
 
     skip: str = ""
 
 
-@dataclass(frozen=True)
-class Backward:
+class Backward(_Tagged, frozen=True):
     """One backward over all waiting forwards, or over the oldest alone."""
 
     oldest: bool = False
 
 
-@dataclass(frozen=True)
-class Evaluate:
+class Evaluate(_Tagged, frozen=True):
     """A forward in evaluation mode, without gradients."""
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(_Tagged, frozen=True):
     """The optimizer's step, and then `zero_grad`."""
 
     set_to_none: bool = True
 
 
-@dataclass(frozen=True)
-class Discard:
+class Discard(_Tagged, frozen=True):
     """`zero_grad` without a step."""
 
 
-@dataclass(frozen=True)
-class Clip:
+class Clip(_Tagged, frozen=True):
     norm: Literal["2", "1", "inf"] = "2"
 
 
-@dataclass(frozen=True)
-class Freeze:
+class Freeze(_Tagged, frozen=True):
     unit: str
     thaw: bool = False
 
 
-@dataclass(frozen=True)
-class Summon:
+class Summon(_Tagged, frozen=True):
     """Read the whole parameters and, with `edit`, change them and write them back."""
 
     unit: str = ""
@@ -69,15 +68,13 @@ class Summon:
     edit: bool = False
 
 
-@dataclass(frozen=True)
-class Save:
+class Save(_Tagged, frozen=True):
     """The model's state dict; that and the optimizer's; or a sharded checkpoint of both."""
 
     kind: Literal["model", "whole", "sharded"] = "model"
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(_Tagged, frozen=True):
     """Load what was last saved: into this model, or into a fresh one that takes its place."""
 
     fresh: bool = False
@@ -114,3 +111,19 @@ class Scenario:
     def casts(self) -> bool:
         """Whether the whole parameters differ from their shards in dtype or device."""
         return self.offload or self.precision != "fp32"
+
+
+def defaults(value: object) -> Mapping[str, object]:
+    """Those of a scenario, a node or a step, by field. `NODEFAULT` stands for none."""
+    return _DEFAULTS[type(value)]
+
+
+def non_defaults(value: object) -> dict[str, object]:
+    held = {name: getattr(value, name) for name in defaults(value)}
+    return {name: each for name, each in held.items() if each != defaults(value)[name]}
+
+
+_DEFAULTS = {
+    kind: {each.name: each.default for each in getattr(type_info(kind), "fields", ())}
+    for kind in (Scenario, Node, *Action.__args__)
+}

@@ -61,7 +61,7 @@ class _Saved:
     load: Callable[[Sharded], None]
     state: Mapping[str, Tensor]
     optimizers: list[dict[str, Any]]
-    """The reference's and the twin's, if the library's was saved."""
+    """The reference's and the baseline's, if the library's was saved."""
 
 
 class _Player:
@@ -166,7 +166,7 @@ class _Player:
             whole = owned(trial.probe.parameters(), unit, [unit])
             if not action.recurse:
                 whole = owned(whole, unit, self._scenario.units)
-            trial.check_state({**trial.twin.state(), **copies(whole)})
+            trial.check_state({**trial.baseline.state(), **copies(whole)})
             if action.edit:
                 for weight in whole.values():
                     change = torch.linspace(0.1, 0.3, weight.numel()).view_as(weight)
@@ -199,4 +199,4 @@ class _Player:
             optimizer.load_state_dict(copy.deepcopy(state))
 
     def _plain_optimizers(self) -> list[torch.optim.Optimizer]:
-        return list(filter(None, (self._trial.reference.optimizer, self._trial.twin.optimizer)))
+        return list(filter(None, (self._trial.reference.optimizer, self._trial.baseline.optimizer)))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import MISSING, fields, replace
+from dataclasses import replace
 from typing import Any
+
+from msgspec import NODEFAULT, structs
 
 from fsdp_conformance.models.trees import Node
 from fsdp_conformance.suites.scenarios.language import (
@@ -13,6 +15,8 @@ from fsdp_conformance.suites.scenarios.language import (
     Evaluate,
     Forward,
     Scenario,
+    defaults,
+    non_defaults,
 )
 
 
@@ -38,9 +42,10 @@ def simpler(scenario: Scenario) -> Iterator[Scenario]:
 
 def _plainer(value: Any) -> Iterator[Any]:
     """With one field at its default."""
-    for each in fields(value):
-        if each.default is not MISSING and getattr(value, each.name) != each.default:
-            yield replace(value, **{each.name: each.default})
+    changed = non_defaults(value)
+    for name in changed:
+        if defaults(value)[name] is not NODEFAULT:
+            yield type(value)(**{key: each for key, each in changed.items() if key != name})
 
 
 def _smaller(node: Node) -> Iterator[Node]:
@@ -60,7 +65,9 @@ def _with_model(scenario: Scenario, model: Node) -> Scenario:
     moved = {path: places.get(id(node), path) for path, node in scenario.model.walk()}
 
     def follow(action: Action) -> Action:
-        paths: Any = {k: moved[v] for k, v in vars(action).items() if k in ("unit", "skip")}
-        return replace(action, **paths)
+        paths: Any = {
+            k: moved[v] for k, v in structs.asdict(action).items() if k in ("unit", "skip")
+        }
+        return structs.replace(action, **paths)
 
     return replace(scenario, model=model, steps=tuple(map(follow, scenario.steps)))

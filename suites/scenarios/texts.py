@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from typing import Any
 
-from fsdp_conformance.models.trees import Node
-from fsdp_conformance.suites.scenarios.language import Action, Scenario
+import msgspec
 
-_KINDS = {kind.__name__: kind for kind in (Scenario, Node, *Action.__args__)}
+from fsdp_conformance.suites.scenarios.language import Scenario, non_defaults
+
 _WIDTH = 88
 _TEST = """\
 from fsdp_conformance.harness import world_size
@@ -24,30 +24,19 @@ def test_scenario(fsdp_world, tmp_path):
 """
 
 
-def _given(value: Any) -> dict[str, Any]:
-    """The fields that differ from their defaults."""
-    held = vars(value)
-    return {each.name: held[each.name] for each in fields(value) if held[each.name] != each.default}
-
-
 def encode(scenario: Scenario) -> str:
-    return json.dumps(scenario, default=lambda each: {"is": type(each).__name__, **_given(each)})
+    return msgspec.json.encode(scenario).decode()
 
 
 def decode(text: str) -> Scenario:
-    def build(given: dict[str, Any]) -> object:
-        kind = _KINDS[given.pop("is")]
-        return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})
-
-    scenario: Scenario = json.loads(text, object_hook=build)
-    return scenario
+    return msgspec.json.decode(text, type=Scenario)
 
 
 def as_python(value: Any, indent: str = "") -> str:
     inner = indent + "    "
-    if is_dataclass(value):
+    if is_dataclass(value) or isinstance(value, msgspec.Struct):
         start = type(value).__name__
-        parts = [f"{name}={as_python(each, inner)}" for name, each in _given(value).items()]
+        parts = [f"{name}={as_python(each, inner)}" for name, each in non_defaults(value).items()]
     elif isinstance(value, tuple):
         start, parts = "", [as_python(each, inner) for each in value]
     else:

@@ -11,7 +11,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 from planting import aims, faults, link_of
 from sessions import CLASSES, aimed_case, run_aimed, run_with
 
-from fsdp_conformance.harness.status import FAULTS
+from fsdp_conformance.harness.spec.status import FAULTS
 
 
 def aimed(directory, impl):

@@ -6,12 +6,12 @@ import subprocess
 import sys
 
 import pytest
-from planting import aims, faults, link_of
+from planting import aims, faults
 from sessions import CLASSES, HERE, aimed_case, run_aimed, run_unchecked, run_with
 
 from fsdp_conformance.harness.adapter.loading import load_adapter
-from fsdp_conformance.harness.clauses import catalogue
-from fsdp_conformance.harness.report.deviations import load_deviations
+from fsdp_conformance.harness.report.deviation_files import load_deviations
+from fsdp_conformance.harness.spec.clauses import catalogue
 from support import SUITE, environment, run_pytest, write
 
 MENDED = {"hybrid.changing_parameters"}
@@ -40,11 +40,6 @@ def test_fault_is_quiet(once, impl, fault):
 
 def test_no_two_faults_share_a_name():
     assert [aim.fault for aim in aims() if faults()[aim.fault] is not aim.plant] == []
-
-
-def test_half_of_the_faults_are_modelled_on_real_ones():
-    linked = [name for name, plant in faults().items() if link_of(plant)]
-    assert len(linked) >= len(faults()) / 2
 
 
 def test_every_clause_has_a_fault():

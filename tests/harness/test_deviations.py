@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fsdp_conformance.harness.cli import main
-from fsdp_conformance.harness.report.deviations import DeviationError, load_deviations
+from fsdp_conformance.harness.report.deviation_files import DeviationError, load_deviations
 from support import run_pytest, write
 
 ENTRY = '# Ours.\n\n[[deviation]]\nclause = "a.*"\nreason = "Größe"\n'
@@ -38,6 +38,13 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
         (ENTRY + 'world_sizes = ["two"]\n', ":6: `world_sizes` must be a whole number"),
         (ENTRY + 'status = "error"\n', ":6: `status` must be one of crashed, failed, hung"),
         (ENTRY + 'message = "("\n', ":6: `message` is not a regular expression"),
+        (
+            ENTRY + 'avoid = ["adamm"]\n',
+            ":6: `avoid` names no feature 'adamm'; did you mean `adam`",
+        ),
+        (ENTRY + "avoid = true\n", ":6: `avoid` must be text in quotes"),
+        (ENTRY + "world_sizes = [true]\n", ":6: `world_sizes` must be a whole number"),
+        (ENTRY + "devices = []\n", ":6: `devices` must be text in quotes"),
         (ENTRY + 'case = "a.b[*]"\n', ":3: an entry needs either `clause` or `case`"),
         (ENTRY.replace("Größe", " "), ":5: `reason` is empty"),
         (ENTRY + '[[deviation]]\nclause = "b.c"\n', ":6: an entry needs a `reason`"),
@@ -157,7 +164,7 @@ def test_which_rank_fails_first_does_not_matter(tmp_path):
         (None, "cannot read"),
         ('{"schema": 1, "cas', "is not JSON, or is cut short"),
         ("[]", "not a report of this suite"),
-        (json.dumps({"schema": 1, "tests": []}), "lacks `spec_version`"),
+        (json.dumps({"schema": 1, "tests": []}), "missing required field `spec_version`"),
         (json.dumps({"schema": 99}), "needs a newer release"),
     ],
 )

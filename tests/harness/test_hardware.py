@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from fsdp_conformance.harness.clauses import AREAS
-from fsdp_conformance.harness.doctor.first_look import SAMPLES
-from fsdp_conformance.harness.pool.stacks import is_waiting
+from fsdp_conformance.harness.cli.first_look import SAMPLES
+from fsdp_conformance.harness.controller.stacks import is_waiting
+from fsdp_conformance.harness.spec.clauses import AREAS
 from support import ROOT, SUITE, command, environment, run_pytest, wait_for, write
 
 TINY, SIM = "--fsdp-impl=tinyfsdp", "--fsdp-device=sim"
@@ -47,20 +47,21 @@ def test_ranks_share_one_device_only_when_asked(tmp_path):
 
 ONE_GPU = """
 import dataclasses, os
-from fsdp_conformance.harness import devices, target
+from fsdp_conformance.harness.devices.base import Inventory
+from fsdp_conformance.harness.worker import choosing, hardware
 
-def survey():
+def survey(asked):
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        return target.Machine(backends=["gloo", "nccl"])
-    return target.Machine("cuda", ["cuda-a"], "H100", "nccl", ["gloo", "nccl"])
+        return choosing.Machine(backends=["gloo", "nccl"])
+    return choosing.Machine("cuda", Inventory(["cuda-a"], "H100", "nccl"), ["gloo", "nccl"])
 
-def choose(*args, plain=target.choose, **kwargs):
+def choose(*args, plain=choosing.choose, **kwargs):
     chosen = plain(*args, **kwargs)
-    library = devices.build_simulator(print)
+    library = hardware.build_simulator(print)
     on_sim = dataclasses.replace(chosen, device="sim", backend="simccl", library=library)
     return on_sim if chosen.device == "cuda" else chosen
 
-devices.survey, target.choose = survey, choose
+hardware.survey, choosing.choose = survey, choose
 """
 
 
@@ -139,9 +140,9 @@ LACKS = """
 import pytest, torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from fsdp_conformance.harness import devices
+from fsdp_conformance.harness.devices import cpu, cuda
 
-devices.MISSING_OPERATORS["gloo", "cpu"] = devices.MISSING_OPERATORS["gloo", "cuda"]
+cpu.CpuDevice.missing_operators = cuda.CudaDevice.missing_operators
 
 def test_functional(fsdp_world):
     functional.all_gather_tensor(torch.ones(2), 0, fsdp_world.group)
@@ -199,13 +200,13 @@ ANOTHER_DEVICE = """
 import pytest, torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from fsdp_conformance.harness import devices
+from fsdp_conformance.harness.devices.sim import SimDevice
 
 def refuse(*args):
     raise RuntimeError("Allocator for sim is not a DeviceAllocator")
 
 torch.accelerator.empty_cache = torch.accelerator.reset_peak_memory_stats = refuse
-devices.race_checker = lambda device: None
+SimDevice.race_checker = lambda self: None
 
 class Limited(TorchDispatchMode):
     # torch's own gradient scaler computes a scalar in float64, which is not ours to mend.
@@ -243,7 +244,8 @@ def test_a_device_with_other_limits_is_judged_fairly(tmp_path):
 LATE_STREAMS = """
 import pytest, torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from fsdp_conformance.harness import Meter, NotRun, devices, expose_races
+from fsdp_conformance.harness import Meter, NotRun, expose_races
+from fsdp_conformance.harness.devices.sim import SimDevice
 
 class Late(TorchDispatchMode):
     '''A fill on a stream that was held up runs when the host next waits.'''
@@ -262,7 +264,7 @@ class Late(TorchDispatchMode):
             return args[0]
         return operator(*args, **kwargs or {})
 
-    def synchronize(self, device):
+    def synchronize(self):
         self.busy.clear()
         while self.queued:
             torch.Tensor.fill_(*self.queued.pop())
@@ -271,8 +273,8 @@ class Late(TorchDispatchMode):
 def test(fsdp_world, monkeypatch, slow):
     late = Late(lambda stream: slow in ("all", "side" if stream else "default"))
     monkeypatch.delattr(torch.sim, "_sleep")
-    monkeypatch.setattr(devices, "race_checker", lambda device: None)
-    monkeypatch.setattr(devices, "synchronize", late.synchronize)
+    monkeypatch.setattr(SimDevice, "race_checker", lambda self: None)
+    monkeypatch.setattr(SimDevice, "synchronize", late.synchronize)
     with late, expose_races(fsdp_world.device, 0) as check:
         assert check is None
 
@@ -348,7 +350,7 @@ def test_unseen_traffic_is_told_from_none(tmp_path, adapter, status, cause):
 FAULTS = """
 import ctypes, os, sys
 import pytest
-from fsdp_conformance.harness import devices
+from fsdp_conformance.harness.devices.sim import SimDevice
 
 ILLEGAL = "CUDA error: an illegal memory access was encountered"
 
@@ -365,11 +367,11 @@ REPORTS = {
     "nccl": lambda: throw("NCCL error in: NCCLUtils.cpp:77, unhandled cuda error"),
     "watchdog": lambda: abort(f"watchdog thread terminated with exception: {ILLEGAL}"),
     "host": lambda: ctypes.string_at(0),
-    "reset": lambda: setattr(devices, "synchronize", lambda device: throw(ILLEGAL)),
+    "reset": lambda: setattr(SimDevice, "synchronize", lambda self: throw(ILLEGAL)),
     "other_error": lambda: throw("expected to be in states"),
     "other_abort": lambda: abort("free(): invalid pointer"),
     "no_memory": lambda: throw("unhandled cuda error\\\\nCuda failure 2 'out of memory'"),
-    "other_reset": lambda: setattr(devices, "synchronize", lambda device: throw("ECC error")),
+    "other_reset": lambda: setattr(SimDevice, "synchronize", lambda self: throw("ECC error")),
 }
 
 @pytest.mark.parametrize("expected", ["known", "unknown"])

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fsdp_conformance.harness import assert_close, assert_same_tensors
-from fsdp_conformance.harness.judge.tolerance import SINGLE, tolerances
 from fsdp_conformance.harness.signals import HarnessError
+from fsdp_conformance.harness.testing.tolerance import SINGLE, tolerances
 from support import SUITE, run_pytest, write
 
 RIGHT = torch.arange(1.0, 7.0)

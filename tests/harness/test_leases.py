@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fsdp_conformance.harness.pool import leases
-from fsdp_conformance.harness.pool.leases import Lease
+from fsdp_conformance.harness.controller import leases
+from fsdp_conformance.harness.controller.leases import Lease
 from support import finish, run_pytest, start_pytest, wait_for, write
 
 GPUS = [f"gpu-{index}" for index in range(8)]

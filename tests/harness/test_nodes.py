@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from fsdp_conformance.harness.nodes.launch import divide
+from fsdp_conformance.harness.protocol.launch import divide
 from support import SUITE, Run, environment, wait_for, write
 
 TORCHRUN = Path(__file__).with_name("torchrun_on_loopback.py")
@@ -170,11 +170,11 @@ def test_a_lost_node_ends_the_run_and_blames_no_library(agents, tmp_path, how):
     write(tmp_path, test_stays=STAYS)
     agents.start(IMPL, f"--fsdp-node-timeout={10 if how == 'silent' else 300}")
     ranks = [agents.rank(0), agents.rank(1)]
-    supplier = int(status_of(status_of(ranks[1])[1])[1])
+    agent = int(status_of(status_of(ranks[1])[1])[1])
     if how == "agent-killed":
         agents.processes[1].kill()
     else:  # As when its machine loses power: its ranks' connections break, and it says nothing.
-        os.kill(supplier, signal.SIGKILL)
+        os.kill(agent, signal.SIGKILL)
     run = agents.finish()
     assert run.code[0] != 0
     assert run.statuses == {"test_before[w2]": "passed", "test_during[w2]": "error"}
@@ -182,7 +182,7 @@ def test_a_lost_node_ends_the_run_and_blames_no_library(agents, tmp_path, how):
     cause = "no sign of life for 10 s" if how == "silent" else "its torchrun agent has ended"
     assert run.report["incomplete"][0].startswith(f"node 1 ({socket.gethostname()}) was lost: ")
     assert cause in run.report["incomplete"][0]
-    wait_for(lambda: all(status_of(pid)[0] == "Z" for pid in (*ranks, supplier)))
+    wait_for(lambda: all(status_of(pid)[0] == "Z" for pid in (*ranks, agent)))
 
 
 @pytest.mark.slow

@@ -13,8 +13,7 @@ import jsonschema
 import pytest
 
 from fsdp_conformance.harness.cli import main
-from fsdp_conformance.harness.report import schema
-from fsdp_conformance.harness.report.model import LARGEST
+from fsdp_conformance.harness.report.model import LARGEST, json_schema
 from samples import HOSTILE, run_hostile
 from support import ROOT, SUITE, environment, run_pytest, write
 
@@ -66,7 +65,7 @@ def first(report, **values):
 
 
 def test_the_published_schema_is_current_and_holds_old_and_new_reports(whole):
-    assert SCHEMA.read_text() == schema.render(), "run: fsdp-conformance schema > " + str(SCHEMA)
+    assert SCHEMA.read_text() == json_schema(), "run: fsdp-conformance schema > " + str(SCHEMA)
     validator = jsonschema.Draft202012Validator(json.loads(SCHEMA.read_text()))
     validator.check_schema(validator.schema)
     for stored in Path(__file__).with_name("stored").glob("report-*.json"):
@@ -106,6 +105,65 @@ def test_verify_rejects_a_doctored_report(call, whole, change, said):
     code, output = call("verify", whole)
     assert code == 1
     assert said in output
+
+
+NEWER_FIELDS = {
+    *("gaps", "traits", "waivers", "auto_device", "device_plugin", "avoid"),
+    *("error_kind", "avoided", "shared_devices", "caching_allocator"),
+}
+
+
+def as_first_released(report):
+    def older(fields):
+        dropped = NEWER_FIELDS | ({"undeclared"} if "status" in fields else set())
+        return {key: value for key, value in fields.items() if key not in dropped}
+
+    return json.loads(json.dumps(report), object_hook=older)
+
+
+def test_reports_without_the_newer_fields_still_verify_and_merge(call, whole, halves):
+    old = as_first_released(whole)
+    assert call("verify", old, "--require-conformant")[0] == 0
+    old["implementation"]["capabilities"].append("hybrid")
+    assert "without cause: comm." in call("verify", old)[1]
+    parts = [as_first_released(json.loads(half.read_text())) for half in halves]
+    assert call("merge", *parts, "-o", "out.json")[0] == 0
+    for case in whole["cases"]:
+        case.update(error_kind="", avoided=[])  # An older report does not tell these.
+    assert json.loads(Path("out.json").read_text()) == whole
+
+
+def test_verify_and_merge_go_by_fields_and_not_by_words(call, whole, halves):
+    case = first(whole, status="unsupported", refused=False)
+    said, case["message"] = case["message"], "in other words"
+    assert call("verify", whole)[0] == 0
+    case.update(message=said, undeclared=[])
+    assert "without cause" in call("verify", whole)[1]
+
+    half = json.loads(halves[0].read_text())
+    half["gaps"] = [
+        {"kind": "accident", "text": "a node skipped"},
+        {"kind": "filtered", "text": "-k"},
+    ]
+    half["incomplete"] = [gap["text"] for gap in half["gaps"]]
+    call("merge", half, "-o", "out.json")
+    assert json.loads(Path("out.json").read_text())["incomplete"][:-1] == ["a node skipped"]
+
+
+def test_the_verdict_names_a_waiver_and_misses_no_trait(tmp_path):
+    library = """
+    from fsdp_conformance.harness import Capability
+    from tinyfsdp.adapter import TinyAdapter
+
+    class Waives(TinyAdapter):
+        capabilities = {Capability.GRADIENT_BUFFER, Capability.FREES_ROOT}
+    """
+    write(tmp_path, waives=library, test_one="def test(fsdp_world): pass")
+    run = run_pytest(tmp_path, "--fsdp-impl=waives.py:Waives", "--fsdp-device=cpu")
+    declared = run.report["implementation"]
+    assert (declared["traits"], declared["waivers"]) == (["frees_root"], ["gradient_buffer"])
+    assert "waivers that loosen a bound: gradient_buffer" in run.output
+    assert ("cpu_offload" in run.output, "flat_layout" in run.output) == (True, False)
 
 
 def test_verify_can_require_that_the_hardware_ran_all(call, whole):
@@ -218,8 +276,8 @@ def test_a_bad_file_gets_its_cause(call, whole, command):
     text = json.dumps(whole)
     files = {
         "cut short": text[: len(text) // 2],
-        "not a report of this suite: the report lacks": '{"tests": []}',
-        "`status` cannot be 'fine'": text.replace('"status": "passed"', '"status": "fine"'),
+        "not a report of this suite: Object missing required field": '{"tests": []}',
+        "'fine' - at `$.cases[0].status`": text.replace('"status": "passed"', '"status": "fine"'),
         "needs a newer release": '{"schema": 2}',
         "too large": "",
     }

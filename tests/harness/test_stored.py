@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fsdp_conformance.harness.report.deviations import load_deviations
+from fsdp_conformance.harness.report.deviation_files import load_deviations
 from fsdp_conformance.harness.report.model import Report
 
 STORED = Path(__file__).with_name("stored")
@@ -33,3 +33,9 @@ def test_deviations_of_format_1_keep_their_meaning():
     assert not first.covers("summon.values[w1]", "summon.values", 1)
     assert first.explains("hung", "it should not have been set")
     assert second.covers("clip.options[l2-offload-w3]", "clip.options", 3)
+
+
+def test_deviations_keep_what_they_avoid():
+    named, none = load_deviations(STORED / "deviations-1-avoid.toml")
+    assert (named.avoid, none.avoid) == (("adam",), ())
+    assert [entry.avoid for entry in load_deviations(STORED / "deviations-1.toml")] == [None, None]

@@ -6,23 +6,24 @@ from unittest import mock
 import pytest
 import torch
 
-from fsdp_conformance.harness import devices
-from fsdp_conformance.harness.target import (
-    Machine,
+from fsdp_conformance.harness import Inventory
+from fsdp_conformance.harness.protocol.target import (
     Target,
     TargetError,
-    choose,
     place_ranks,
     shared_shortage,
 )
+from fsdp_conformance.harness.worker import hardware
+from fsdp_conformance.harness.worker.choosing import Machine, choose
 
 BARE = Machine(backends=["gloo"])
-XPU = Machine("xpu", ["a"], "", "xccl", ["gloo", "xccl"])
-NO_BACKEND = Machine("hpu", ["a", "b"], backends=["gloo"])
+XPU = Machine("xpu", Inventory(["a"], "", "xccl"), ["gloo", "xccl"])
+NO_BACKEND = Machine("hpu", Inventory(["a", "b"]), ["gloo"])
 
 
 def gpus(count):
-    return Machine("cuda", [f"cuda-{i}" for i in range(count)], "H100", "nccl", ["gloo", "nccl"])
+    names = [f"cuda-{i}" for i in range(count)]
+    return Machine("cuda", Inventory(names, "H100", "nccl", True, True), ["gloo", "nccl"])
 
 
 def built():
@@ -43,7 +44,13 @@ def no_compiler():
         (BARE, built, "sim", "simccl", "found no accelerator"),
         (BARE, no_compiler, "cpu", "gloo", "install g++"),
         (Machine(backends=["gloo"], vendor_backend="npu"), built, "cpu", "gloo", "'npu' holds"),
-        (Machine("xpu", ["a", "b"], "", "xccl", ["xccl"]), built, "xpu", "xccl", "2 xpu devices"),
+        (
+            Machine("xpu", Inventory(["a", "b"], "", "xccl"), ["xccl"]),
+            built,
+            "xpu",
+            "xccl",
+            "2 xpu devices",
+        ),
     ],
 )
 def test_auto(machine, build, device, backend, reason):
@@ -124,7 +131,8 @@ def test_a_rank_takes_its_gpu_before_it_joins_and_binds_no_group_to_it(monkeypat
     monkeypatch.setattr(torch.accelerator, "set_device_index", calls.bind)
     monkeypatch.setattr(torch.distributed, "init_process_group", calls.join)
     target = choose("cuda", backend, gpus(8), built)
-    assert devices.join(target, 5, 1, 2, torch.distributed.HashStore()) == torch.device("cuda:5")
+    device = hardware.join(target, 5, 1, 2, torch.distributed.HashStore())
+    assert device.torch_device == torch.device("cuda:5")
     bind, join = calls.mock_calls
     assert bind == mock.call.bind(5)
     assert join.args == (backend,)
@@ -134,19 +142,19 @@ def test_a_rank_takes_its_gpu_before_it_joins_and_binds_no_group_to_it(monkeypat
 
 def survey(monkeypatch, *uuids):
     cards = [SimpleNamespace(uuid=uuid, name="H100", pci_bus_id=7) for uuid in uuids]
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
-    return devices.survey()
+    return hardware.survey().inventory
 
 
 def test_gpus_with_one_uuid_get_names_of_their_own(monkeypatch):
-    assert len(set(survey(monkeypatch, "00", "00").devices)) == 2
+    assert len(set(survey(monkeypatch, "00", "00").names)) == 2
 
 
 def test_gpus_are_named_by_uuid_so_that_leases_ignore_their_numbering(monkeypatch):
-    machine = survey(monkeypatch, "b7", "a3")
-    assert (machine.devices, machine.default_backend) == (["cuda-b7", "cuda-a3"], "nccl")
+    found = survey(monkeypatch, "b7", "a3")
+    assert (found.names, found.backend) == (["cuda-b7", "cuda-a3"], "nccl")
 
 
 @pytest.mark.parametrize(
@@ -161,5 +169,7 @@ def test_gpus_are_named_by_uuid_so_that_leases_ignore_their_numbering(monkeypatc
     ],
 )
 def test_nodes_compete_only_for_the_devices_that_they_share(device, shown, counts, short):
-    targets = [Target(device, "gloo", "", list(each)) for each in shown]
+    targets = [
+        Target(device, "gloo", "", list(each), unique_names=device == "cuda") for each in shown
+    ]
     assert bool(shared_shortage(targets, counts)) == short

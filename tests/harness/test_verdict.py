@@ -2,7 +2,8 @@
 
 import pytest
 
-from fsdp_conformance.harness.report.model import CaseRecord, Selection
+from fsdp_conformance.harness.report.model import CaseRecord
+from fsdp_conformance.harness.report.selection import Selection
 from fsdp_conformance.harness.report.verdict import gaps, judge
 
 

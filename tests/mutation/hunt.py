@@ -12,7 +12,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 from mutant_plugin import ORDER
 
-from fsdp_conformance.harness.status import RED, Status
+from fsdp_conformance.harness.spec.status import RED, Status
 
 _ARGUMENTS = (
     *("--pyargs", "fsdp_conformance.suites", "-c", os.devnull, "--noconftest"),

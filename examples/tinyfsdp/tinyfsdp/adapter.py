@@ -15,7 +15,7 @@ from fsdp_conformance.harness import (
     Recipe,
     ShardedModule,
     Situation,
-    Summon,
+    SummonRequest,
     Wording,
 )
 
@@ -45,7 +45,7 @@ class TinySharded(ShardedModule):
 
     # Each method below belongs to a declared capability.
 
-    def summon(self, request: Summon) -> AbstractContextManager[object]:
+    def summon(self, request: SummonRequest) -> AbstractContextManager[object]:
         return self.model.summon(request.unit, request.recurse, request.writeback)
 
     def local_parameters(self, unit: str = "") -> list[Tensor]:
@@ -70,6 +70,7 @@ class TinyAdapter(Adapter):
             Capability.LOCAL_PARAMETERS,
             Capability.FREES_ROOT,
             Capability.SUBGROUP,
+            Capability.MESH,
             Capability.UNIT_PARAMETER_GROUPS,
             Capability.PARAMETER_GROUPS,
             Capability.PARTLY_FROZEN,

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from fsdp_conformance.harness.clauses import AREAS, area_order, catalogue
+from fsdp_conformance.harness.adapter.capabilities import CapabilityKind, select
 from fsdp_conformance.harness.report.html import charts
 from fsdp_conformance.harness.report.model import CaseRecord, Report
-from fsdp_conformance.harness.report.summary import device_notes, device_words
+from fsdp_conformance.harness.report.summary import device_notes, device_words, missing_features
 from fsdp_conformance.harness.report.verdict import violations
-from fsdp_conformance.harness.status import RED, Status
+from fsdp_conformance.harness.spec.clauses import AREAS, area_order, catalogue
+from fsdp_conformance.harness.spec.status import RED, Status
 
 _SECTION = re.compile(r"^--- (ranks? \d[\d, ]*(?:, stack)?) ---$", re.MULTILINE)
 
@@ -74,6 +75,9 @@ def render(report: Report) -> str:
         areas=_by_area(report.cases),
         area_texts=AREAS,
         red=RED,
+        features=select(CapabilityKind.FEATURE, report.implementation.capabilities),
+        missing_features=missing_features(report.implementation),
+        avoided=list(dict.fromkeys(each for case in report.cases for each in case.avoided)),
         memory=charts.memory(report.cases),
         traffic=charts.traffic(report.cases),
     )

@@ -1,0 +1,5 @@
+import sys
+
+from fsdp_conformance.harness.cli import main
+
+sys.exit(main())

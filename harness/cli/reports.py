@@ -1,0 +1,136 @@
+"""The commands that work on stored reports."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fsdp_conformance.harness.cli.required import required_in
+from fsdp_conformance.harness.plugin.options import require_writable
+from fsdp_conformance.harness.report import comparing, markdown, merging, verifying
+from fsdp_conformance.harness.report.drafting import draft
+from fsdp_conformance.harness.report.files import replace_file
+from fsdp_conformance.harness.report.html import page
+from fsdp_conformance.harness.report.model import Report, ReportError, json_schema
+from fsdp_conformance.harness.report.summary import printable, refusals, verdict_line, wrapped
+from fsdp_conformance.harness.spec.status import Verdict
+
+_REPORT = "a file written by --fsdp-report"
+
+
+def add_commands(commands: Any) -> None:
+    def add(name: str, command: Callable[[argparse.Namespace], int], text: str) -> Any:
+        parser = commands.add_parser(name, help=text, description=text)
+        parser.set_defaults(command=command)
+        return parser.add_argument
+
+    option = add("verify", _verify, "recompute a report's verdict, and reject one that lacks cases")
+    option("report", type=Path, help=_REPORT)
+    option("--require-complete", action="store_true", help="exit 1 if a required case was not run")
+    option("--require-conformant", action="store_true", help="exit 1 on any other verdict too")
+
+    option = add("compare", _compare, "show reports side by side")
+    option("baseline", type=Path, help=_REPORT)
+    option("reports", nargs="+", type=Path, help="those to compare with it")
+    option("--fail-on-regression", action="store_true", help="exit 1 if a case has got worse")
+
+    option = add("merge", _merge, "join the reports of a run that was split over runners")
+    option("reports", nargs="+", type=Path, help=_REPORT)
+    option("-o", "--output", type=Path, required=True, help="the joined report")
+
+    option = add("html", _html, "write a report as one self-contained page")
+    option("report", type=Path, help=_REPORT)
+    option("-o", "--output", type=Path, required=True, help="the page")
+
+    option = add("results", _results, "print areas against reports as Markdown")
+    option("reports", nargs="+", type=Path, help=_REPORT)
+
+    option = add("draft-expect", _draft_expect, "draft known deviations from a report")
+    option("report", type=Path, help=_REPORT)
+    option("-o", "--output", type=Path, help="a new file; by default it is printed")
+
+    add("schema", lambda _: show(json_schema()), "print the report's JSON Schema")
+
+
+def show(text: str) -> int:
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+    return 0
+
+
+def _lines(lines: Sequence[str]) -> None:
+    show("".join(f"{printable(line)}\n" for line in lines))
+
+
+def _prepare(output: Path, inputs: Sequence[Path]) -> None:
+    if os.path.realpath(output) in map(os.path.realpath, inputs):
+        raise ReportError(f"{output} is also an input, and would be lost")
+    require_writable("--output", output)
+
+
+def _shown(path: Path) -> Report:
+    """A report whose verdict is about to be repeated."""
+    report = Report.read(path)
+    for objection in verifying.false_verdict(report, report.gaps):
+        raise ReportError(f"{path} is rejected: {objection}")
+    return report
+
+
+def _verify(options: argparse.Namespace) -> int:
+    report = Report.read(options.report)
+    if objections := list(verifying.objections(report, required_in)):
+        _lines([f"{options.report} is rejected:", *(f"  {each}" for each in objections)])
+        return 1
+    found = verifying.all_gaps(report, required_in(report.environment))
+    gaps = [f"incomplete: {gap.text}" for gap in found]
+    verified = f"verified: all {len(report.cases)} cases are there"
+    _lines([verified, *wrapped(refusals(report)), *gaps, verdict_line(report)])
+    if options.require_complete and gaps:
+        return 1
+    return int(options.require_conformant and report.verdict != Verdict.CONFORMANT)
+
+
+def _compare(options: argparse.Namespace) -> int:
+    paths = [options.baseline, *options.reports]
+    named = {str(path): Report.read(path) for path in paths}
+    lines, worse = comparing.side_by_side(named), False
+    baseline = named.pop(str(options.baseline))
+    for name, report in named.items():
+        found = comparing.regressions(baseline, report)
+        worse |= bool(found)
+        lines += ["", f"regressions in {name}: {len(found) or 'none'}"]
+        lines += [f"  {each}" for each in found] if options.fail_on_regression else []
+    _lines(lines)
+    return int(worse and options.fail_on_regression)
+
+
+def _merge(options: argparse.Namespace) -> int:
+    _prepare(options.output, options.reports)
+    report = merging.merge({str(path): Report.read(path) for path in options.reports}, required_in)
+    replace_file(options.output, report.as_json())
+    _lines([*(f"incomplete: {each}" for each in report.incomplete), verdict_line(report)])
+    return 0
+
+
+def _html(options: argparse.Namespace) -> int:
+    _prepare(options.output, [options.report])
+    replace_file(options.output, page.render(_shown(options.report)))
+    return 0
+
+
+def _results(options: argparse.Namespace) -> int:
+    return show(markdown.results([*map(_shown, options.reports)]))
+
+
+def _draft_expect(options: argparse.Namespace) -> int:
+    text = draft(Report.read(options.report))
+    if options.output is None:
+        return show(text)
+    if options.output.exists():
+        raise FileExistsError(f"{options.output} exists, and its reasons would be lost")
+    require_writable("--output", options.output)
+    replace_file(options.output, text)
+    return 0

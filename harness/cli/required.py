@@ -1,0 +1,56 @@
+"""The cases that a whole run has, without running any."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+from unittest import mock
+
+import pytest
+
+from fsdp_conformance.harness.plugin.collection import Collection
+from fsdp_conformance.harness.report.model import Environment, ReportError
+from fsdp_conformance.harness.report.selection import Required, Selection
+from fsdp_conformance.harness.spec.clauses import SUITES
+
+
+def required_in(environment: Environment) -> Required:
+    return _collect(tuple(environment.world_sizes), environment.full_product)
+
+
+class _Catcher:
+    found: Required | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, session: pytest.Session, items: list[object]) -> None:
+        collection = session.config.pluginmanager.get_plugin("fsdp-collection")
+        assert isinstance(collection, Collection)
+        clauses = {name: case.clause for name, case in collection.cases.items() if case.clause}
+        collected: dict[str, tuple[str | None, int]] = {
+            name: (each.id, collection.cases[name].size) for name, each in clauses.items()
+        }
+        catalogue = list(dict.fromkeys(each.id for each in clauses.values()))
+        if not session.testsfailed:
+            self.found = Required(clauses, Selection([], collected, catalogue))
+        items.clear()
+
+
+@functools.cache
+def _collect(sizes: tuple[int, ...], full_product: bool) -> Required:
+    arguments = [
+        *("--pyargs", SUITES, "--collect-only", "-c", os.devnull, "--noconftest"),
+        *("-p", "no:cacheprovider", f"--fsdp-world-size={','.join(map(str, sizes))}"),
+        *["--fsdp-full-product"] * full_product,
+    ]
+    catcher, output = _Catcher(), io.StringIO()
+    with (
+        mock.patch.dict(os.environ, PYTEST_ADDOPTS=""),
+        contextlib.redirect_stdout(output),
+        contextlib.redirect_stderr(output),
+    ):
+        pytest.main(arguments, plugins=[catcher])
+    if not catcher.found:
+        raise ReportError(f"cannot list the cases of such a run: {output.getvalue().strip()}")
+    return catcher.found

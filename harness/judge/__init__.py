@@ -1,1 +1,0 @@
-"""The right answer, the tolerance around it, and the comparison."""

@@ -1,1 +1,0 @@
-"""Runs under torchrun: the first node drives pytest, and all supply ranks."""

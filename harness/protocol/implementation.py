@@ -1,0 +1,29 @@
+"""The library under test, as its adapter describes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from msgspec import Meta
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """The library under test."""
+
+    name: str
+    version: str
+    adapter: Annotated[str, Meta(description="As given to `--fsdp-impl`.")]
+    capabilities: Annotated[list[str], Meta(description="All that the adapter declares.")]
+    undeclared: list[str]
+    shims: list[str]
+    cuda_on_sim: Annotated[
+        bool, Meta(description="The library's calls to CUDA were pointed at the simulator.")
+    ] = False
+    traits: Annotated[
+        list[str], Meta(description="Those of `capabilities` that promise one way of behaving.")
+    ] = field(default_factory=list)
+    waivers: Annotated[
+        list[str], Meta(description="Those of `capabilities` that loosen a bound.")
+    ] = field(default_factory=list)

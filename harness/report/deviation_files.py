@@ -1,0 +1,142 @@
+"""Read a TOML file of known deviations. Every error names its line."""
+
+from __future__ import annotations
+
+import codecs
+import difflib
+import re
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import msgspec
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from fsdp_conformance.harness.report.deviations import Deviation, DeviationError
+from fsdp_conformance.harness.spec.scenario_features import ScenarioFeature
+from fsdp_conformance.harness.spec.status import FAULTS
+
+FORMAT = 1
+_HEADER = re.compile(r"""\s*\[\[\s*["']?deviation["']?\s*\]\]""")
+_TYPES = {key: hint for key, hint in get_type_hints(Deviation).items() if key != "place"}
+_TEXTS = "text in quotes, or a list of them"
+_WANTED = {
+    str: "text in quotes",
+    int: "a whole number",
+    tuple[str, ...]: _TEXTS,
+    tuple[int, ...]: "a whole number, or a list of them",
+}
+
+
+def load_deviations(path: Path) -> list[Deviation]:
+    text = _read(path)
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        found = re.search(r"at line (\d+)", str(error))
+        line = found[1] if found else text.rstrip("\n").count("\n") + 1
+        raise DeviationError(f"{path}:{line}: not valid TOML: {error}") from None
+    lines = text.split("\n")
+    if (version := document.pop("format", FORMAT)) != FORMAT:
+        problem = f"format {version!r} is not known to this release, which reads format {FORMAT}"
+        raise DeviationError(f"{path}:{_line_of(lines, 'format')}: {problem}")
+    tables = document.pop("deviation", [])
+    if document or not (isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
+        key = next(iter(document), "deviation")
+        problem = f"unexpected `{key}`: each entry starts with the line [[deviation]]"
+        raise DeviationError(f"{path}:{_line_of(lines, key)}: {problem}")
+    starts = [number for number, line in enumerate(lines, 1) if _HEADER.match(line)]
+    if len(starts) != len(tables):  # Inline tables, or a header quoted inside a string.
+        starts = [_line_of(lines, "deviation")] * len(tables)
+    return [_entry(table, path, lines, start) for table, start in zip(tables, starts, strict=True)]
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise DeviationError(f"cannot read the known deviations {path}: {error.strerror}") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise DeviationError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _line_of(lines: Sequence[str], key: str, start: int = 1) -> int:
+    pattern = re.compile(rf"""\s*\[*\s*["']?{re.escape(key)}["']?\s*[=\].]""")
+    numbered = enumerate(lines[start - 1 :], start)
+    return next((number for number, line in numbered if pattern.match(line)), start)
+
+
+def _entry(table: dict[str, Any], path: Path, lines: Sequence[str], start: int) -> Deviation:
+    values = {}
+    for key, value in table.items():
+        try:
+            values[key] = _value(key, value)
+        except ValueError as error:
+            raise DeviationError(f"{path}:{_line_of(lines, key, start)}: {error}") from None
+    place = f"{path}:{start}"
+    if ("clause" in values) == ("case" in values):
+        raise DeviationError(f"{place}: an entry needs either `clause` or `case`, and not both")
+    if "reason" not in values:
+        raise DeviationError(f"{place}: an entry needs a `reason`")
+    return Deviation(place=place, **values)
+
+
+def _value(key: str, value: Any) -> Any:
+    if key not in _TYPES:
+        hint = _hint(key, list(_TYPES)) or f"the keys are {', '.join(_TYPES)}"
+        raise ValueError(f"unknown key `{key}`; {hint}")
+    many = _TYPES[key] not in (str, int)
+    items = value if many and isinstance(value, list) else [value]
+    if key != "message":
+        items = [" ".join(item.split()) if isinstance(item, str) else item for item in items]
+    wrong_type = ValueError(f"`{key}` must be {_WANTED.get(_TYPES[key], _TEXTS)}, not {value!r}")
+    if key == "avoid":
+        _require_features(items)
+    elif not items:
+        raise wrong_type
+    try:
+        typed = msgspec.convert(items if many else items[0], _TYPES[key])
+    except msgspec.ValidationError:
+        raise wrong_type from None
+    for item in items:
+        _check(key, item)
+    return typed
+
+
+def _hint(word: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"did you mean `{close[0]}`?" if close else ""
+
+
+def _require_features(items: Sequence[object]) -> None:
+    known = [each.value for each in ScenarioFeature]
+    for item in items:
+        if isinstance(item, str) and item not in known:
+            hint = _hint(item, known) or "`fsdp-conformance fuzz --list-features` lists them"
+            raise ValueError(f"`avoid` names no feature {item!r}; {hint}")
+
+
+def _check(key: str, item: Any) -> None:
+    if isinstance(item, int) and item < 1:
+        raise ValueError(f"`{key}` must be 1 or more, not {item}")
+    if item == "" and key != "link":
+        raise ValueError(f"`{key}` is empty")
+    if key == "status" and item not in FAULTS:
+        raise ValueError(f"`status` must be one of {', '.join(sorted(FAULTS))}, not {item!r}")
+    if key == "devices" and not re.fullmatch(r"[a-z][a-z0-9_]*", item):
+        raise ValueError(f'`devices` lists device types, such as ["cuda", "sim"], not {item!r}')
+    try:
+        if key == "versions":
+            SpecifierSet(item)
+        elif key == "message":
+            re.compile(item)
+    except InvalidSpecifier:
+        raise ValueError(f"`versions` must look like '>=2.11,<2.16', not {item!r}") from None
+    except re.error as error:
+        raise ValueError(f"`message` is not a regular expression: {error}") from None

@@ -1,0 +1,1 @@
+"""The words of the specification: clauses, levels, statuses and features of scenarios."""

@@ -1,0 +1,120 @@
+"""Clauses, and the marks that put them and their world sizes on a test."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import pkgutil
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TypeVar, cast
+
+import pytest
+
+SPEC_VERSION = "0.1"
+SUITES = "fsdp_conformance.suites"
+AREAS = {
+    "wrap": "Dividing a model into units, and its state among ranks.",
+    "rewrap": "Wrapping a model that has been wrapped and trained.",
+    "ignored": "Modules that the library leaves alone.",
+    "summon": "Making parameters whole for a while.",
+    "device": "Where a module lives and computes.",
+    "sync": "Starting all ranks from rank 0's state.",
+    "precision": "Computing in less than full precision.",
+    "train": "Outputs, gradients and weights over several steps.",
+    "accumulate": "Several backward passes before one step.",
+    "clip": "Clipping by the norm of all gradients.",
+    "state": "Saving and loading the model and its optimizer.",
+    "init": "Initialising a model that was built without memory.",
+    "hybrid": "Sharding within groups of ranks, and replicating across them.",
+    "memory": "The bytes that a rank's device holds. A layer of U bytes has a *share* of U / N. "
+    "Each figure is bounded twice: by what one more layer may add, and in all, with a few units to "
+    "spare for what is gathered and being reduced. For [padding](#terms) a layer may add 3% of U, "
+    "and at most an eighth of a share where no whole copy is allowed. An allocator that rounds may "
+    "add what CUDA's does: 511 bytes to a tensor, and 1 MiB more to one of over 1 MiB.",
+    "comm": "The bytes on the wire in one step, for a model of P bytes. All-gathers and broadcasts "
+    "count as *gathered*. Reduce-scatters and reduces count as *reduced*, and all-reduces twice. "
+    "3% of P is allowed for [padding](#terms). Traffic that demonstrably goes around "
+    "`torch.distributed` cannot be counted, and makes these clauses `not-run`.",
+    "stream": "Ordering among a device's streams. A *race* is a pair of accesses to one byte, one "
+    "a write, that no wait orders, or memory that can be reused while a stream still needs it. "
+    "`sim` checks the ordering; on GPUs, delays make races show as wrong results. A real device "
+    "counts only where a planted race has shown under those delays.",
+    "generated": "Models, options and sequences of steps that are drawn at random.",
+}
+"""In the specification's order."""
+
+Test = TypeVar("Test", bound=Callable[..., object])
+
+
+class Level(StrEnum):
+    """How much a clause weighs in the verdict."""
+
+    CORE = "core"
+    """Every implementation must pass; it cannot be declared unsupported."""
+    OPTIONAL = "optional"
+    """Must pass where the capabilities are declared."""
+    RECOMMENDED = "recommended"
+    """Reported, and never part of the verdict."""
+
+
+@dataclass(frozen=True)
+class Clause:
+    """One requirement of the specification."""
+
+    id: str
+    level: Level
+    text: str
+    """The normative sentences: the first paragraph of the test's docstring."""
+    note: str
+    """The rest of the docstring: why the check is as strict or as lenient as it is."""
+    needs: tuple[StrEnum, ...]
+    """Capabilities."""
+
+
+def clause(id: str, level: Level, *, needs: Iterable[StrEnum] = ()) -> Callable[[Test], Test]:
+    """Make a test the check of clause `id`, whose text is the test's docstring."""
+    needed = tuple(needs)
+    if not re.fullmatch(r"[a-z][a-z0-9_]*\.[a-z0-9_]+", id):
+        raise ValueError(f"a clause id looks like 'area.some_name', not {id!r}")
+    if level == Level.CORE and needed:
+        raise ValueError(f"{id} is core, so it cannot depend on a capability")
+
+    def decorate(test: Test) -> Test:
+        text, _, note = (inspect.getdoc(test) or "").partition("\n\n")
+        if not text:
+            raise ValueError(f"{id} needs a docstring: it is the clause's text")
+        made = Clause(id, Level(level), " ".join(text.split()), " ".join(note.split()), needed)
+        return cast(Test, pytest.mark.fsdp_clause(made)(test))
+
+    return decorate
+
+
+def world_size(*sizes: int) -> pytest.MarkDecorator:
+    """Run a test at exactly these world sizes, whatever `--fsdp-world-size` says."""
+    return pytest.mark.fsdp_world_size(*sizes)
+
+
+def min_world_size(size: int) -> pytest.MarkDecorator:
+    """Run a test at the requested world sizes from `size` up, or at `size` if there is none."""
+    return pytest.mark.fsdp_world_size(min=size)
+
+
+def catalogue() -> list[Clause]:
+    """Every clause of the specification, by area and then in the order written."""
+    found = []
+    for module in pkgutil.iter_modules(importlib.import_module(SUITES).__path__):
+        if module.name.startswith("test_"):
+            for test in vars(importlib.import_module(f"{SUITES}.{module.name}")).values():
+                if inspect.isfunction(test):
+                    marks = getattr(test, "pytestmark", ())
+                    found += [mark.args[0] for mark in marks if mark.name == "fsdp_clause"]
+    return sorted(found, key=lambda each: area_order(each.id))
+
+
+def area_order(clause_id: str) -> int:
+    """A sort key that puts areas in the specification's order, and vendors' own areas last."""
+    area = clause_id.partition(".")[0]
+    return list(AREAS).index(area) if area in AREAS else len(AREAS)

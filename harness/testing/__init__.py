@@ -1,0 +1,1 @@
+"""What a test is written with: the world, the reference, the tolerance and the comparison."""

@@ -1,0 +1,147 @@
+"""Put a rank back as it was, so that no case affects the next."""
+
+from __future__ import annotations
+
+import gc
+import os
+import random
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.nn.modules import module as module_hooks
+
+from fsdp_conformance.harness.devices.base import Device
+from fsdp_conformance.harness.devices.registry import seed_all
+from fsdp_conformance.harness.probes import collectives
+from fsdp_conformance.harness.worker.global_state import GlobalState
+
+_Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+
+
+def _settings(device_type: str) -> list[_Setting]:
+    settings: list[_Setting] = [
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+        (torch.get_num_threads, torch.set_num_threads),
+        (os.getcwd, os.chdir),
+        (gc.isenabled, lambda _: gc.enable()),
+    ]
+    for kind in {"cpu", device_type}:
+        settings += [
+            (partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind)),
+            (partial(torch.get_autocast_dtype, kind), partial(torch.set_autocast_dtype, kind)),
+        ]
+    return settings
+
+
+class InitialState:
+    """A rank's state before its first case. pytest itself restores the warning filters."""
+
+    def __init__(self, device: Device, seed: int) -> None:
+        self._global_state = GlobalState()
+        self._device = device
+        self._seed = seed
+        self._stream = device.current_stream()
+        self._settings = [(get, put, get()) for get, put in _settings(device.torch_device.type)]
+        self._environment = dict(os.environb)
+        self._groups = set(distributed_c10d._world.pg_map)
+        self._traces = self._leftovers()
+        self._modules = 0
+        self._allocated = self._release_memory()
+        self.restore()
+
+    def restore(self, after_failure: bool = False) -> str:
+        """Undo what a case changed. Returns what cannot be undone, if anything."""
+        if after_failure and (changed := self._global_state.change()):
+            return f"the case may have changed {changed}"
+        self._device.synchronize()
+        groups = distributed_c10d._world.pg_map
+        if not self._groups.issubset(groups):
+            return "the case destroyed the harness's process groups"
+        destroyed = self._destroy([group for group in groups if group not in self._groups])
+        if torch._C._len_torch_function_stack():
+            torch.set_default_device(None)
+        for get, put, value in self._settings:
+            if get() != value:
+                put(value)
+        if os.environb._data != self._environment:  # type: ignore[attr-defined]
+            os.environb.clear()
+            os.environb.update(self._environment)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+        self._device.restore(self._stream)
+        self._reseed()
+        # Autograd's thread lets go of the last graph only some time after backward has returned.
+        for pause in (0.002, 0.02, 0.1):
+            if not self._collect(destroyed):
+                return ""
+            time.sleep(pause)
+        return self._collect(destroyed)
+
+    def _collect(self, destroyed: list[weakref.ref[dist.ProcessGroup]]) -> str:
+        """Collect the garbage, and name what is still there."""
+        gc.collect()
+        if any(group() is not None for group in destroyed):
+            return "the library keeps a process group that the case created"
+        if self._release_memory() > self._allocated:
+            return "the case left memory allocated on the device"
+        if self._leftovers() != self._traces:
+            return "the case left a thread, a torch mode or a global module hook behind"
+        if len(sys.modules) != self._modules:  # Late imports would slow every later collection.
+            self._modules = len(sys.modules)
+            self._global_state.add_new_modules()
+            gc.freeze()
+        return ""
+
+    def _release_memory(self) -> int:
+        """Drop the device's caches and its peak, and return the bytes that are still allocated."""
+        self._device.empty_cache()
+        self._device.reset_peak()
+        return self._device.allocated()[0]
+
+    def _reseed(self) -> None:
+        random.seed(self._seed)
+        seed_all(self._device, self._seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(self._seed % 2**32)
+
+    @staticmethod
+    def _destroy(groups: list[dist.ProcessGroup]) -> list[weakref.ref[dist.ProcessGroup]]:
+        # Newest first on every rank: for NCCL, destroying a group can be collective.
+        for group in reversed(groups):
+            collectives.forget(group)
+            dist.destroy_process_group(group)
+        if groups and "torch.distributed.tensor" in sys.modules:
+            _clear_dtensor_caches()
+        return [weakref.ref(group) for group in groups]
+
+    @staticmethod
+    def _leftovers() -> tuple[object, ...]:
+        return (
+            # Threads that C++ started appear here too, as dummies, once they have run Python.
+            sum(not isinstance(each, threading._DummyThread) for each in threading.enumerate()),
+            torch._C._len_torch_function_stack(),
+            torch._C._len_torch_dispatch_stack(),
+            torch.is_inference_mode_enabled(),
+            torch._C._autograd._top_saved_tensors_default_hooks(True) is None,
+            bool(distributed_c10d._world.pg_coalesce_state),
+            bool(module_hooks._has_any_global_hook()),
+        )
+
+
+def _clear_dtensor_caches() -> None:
+    """These caches take meshes of equal layout for the same, and would hand out dead groups."""
+    from torch.distributed.tensor import _redistribute, debug
+
+    debug._clear_sharding_prop_cache()
+    _redistribute._gen_transform_infos.cache_clear()
+    _redistribute.clear_redistribute_planner_cache()

@@ -1,21 +1,17 @@
 """In bfloat16 with fp32 reduction: one parameter without sync, and then two.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks with torch <2.16: expects uniform gradient dtype
 Shows on 2 ranks with torch >=2.16: gradients 4.0 and 2.0
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 
 class Two(nn.Module):

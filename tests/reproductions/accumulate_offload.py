@@ -1,24 +1,16 @@
 """Two backward passes under CPU offload, each with a mean gradient of 2.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: gradient [2.0], not 4
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank
 from torch import nn
 from torch.distributed.fsdp import CPUOffload
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), size)  # FSDP offloads only from an accelerator.
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim")  # FSDP offloads only from an accelerator.
 
 model = FSDP(nn.Linear(2, 1, bias=False), device_id=rank, cpu_offload=CPUOffload(True))
 for _ in range(2):

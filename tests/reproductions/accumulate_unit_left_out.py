@@ -1,24 +1,21 @@
 """A unit runs under `no_sync`, and the step's last pass leaves it out. Its mean gradient is 2.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: FULL_SHARD: All sharded parameters that received a gradient
 Shows on 2 ranks: NO_SHARD: gradient [1.0, 1.0]
 """
 
-import sys
 from functools import partial
 
 import torch
 import torch.distributed as dist
+from _ranks import join, rank
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import (
     ShardingStrategy,
 )
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 
 class Outer(nn.Module):

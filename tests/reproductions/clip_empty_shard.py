@@ -1,20 +1,16 @@
 """The infinity norm, where the last rank's shard is empty.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: the last rank raised: True
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 model = fully_shard(nn.Linear(2, 1), mesh=init_device_mesh("cpu", (size,)))
 model(torch.ones(2)).sum().backward()

@@ -1,22 +1,18 @@
 """A forward without gradients runs between backward and clipping. The gradient's norm is 2.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: clipping finds a norm of 0, and leaves one of 2
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     fully_shard,
 )
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 model = fully_shard(nn.Linear(2, 2, bias=False), mesh=init_device_mesh("cpu", (size,)))
 shard = model.weight

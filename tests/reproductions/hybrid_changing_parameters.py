@@ -1,21 +1,17 @@
 """One parameter without the all-reduce, and then another. Their gradients are 2 and 20.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks with torch <2.16: gradients [None, 22.0]
 Shows on 2 ranks with torch >=2.16: gradients [2.0, 20.0]
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 
 class Two(nn.Module):

@@ -1,26 +1,18 @@
 """`sync_module_states` under 2 × 2 hybrid sharding, with a buffer that holds the rank.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 4 ranks with torch <2.13: buffers [0, 0, 2, 2]
 Shows on 4 ranks with torch >=2.13: buffers [0, 0, 0, 0]
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), size)  # FSDP syncs only on an accelerator.
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim")  # FSDP syncs only on an accelerator.
 
 layer = nn.Linear(2, 2)
 layer.register_buffer("origin", torch.tensor([rank]))

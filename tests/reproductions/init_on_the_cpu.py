@@ -1,21 +1,17 @@
 """An embedding with a padding row is sharded on the meta device, and initialised on the CPU.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: the padding row is zero: False
 Shows on 2 ranks: the shards are equal: True
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 mesh = init_device_mesh("cpu", (size,))
 torch.manual_seed(0)
 

@@ -1,19 +1,15 @@
 """Two layers share a weight on the meta device.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: 4 elements on the meta device, 8 once wrapped
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 with torch.device("meta"):
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))

@@ -1,25 +1,17 @@
 """A bf16 model that is reduced in fp32, with and without replicas. Its shards of the gradients
 take the same bytes in both, and the peak of backward should grow by just those.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 4 ranks: each layer adds 1 shard of a gradient, and 3 with replicas
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), size)  # The CPU has no count of allocated bytes.
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim")  # The CPU has no count of allocated bytes.
 hybrid = init_device_mesh("sim", (size // 2, 2), mesh_dim_names=("replicate", "shard"))
 
 

@@ -1,27 +1,19 @@
 """What FSDP2's adapter refuses, asked of the library itself.
 
 The simulator gives the device, and a backend that has no CPU collectives, as NCCL has none.
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks with torch <2.16: in fp16 a custom reduction is asked for the mean: False
 Shows on 2 ranks: clipping offloaded gradients: No backend type associated with device type cpu
 Shows on 2 ranks: unscaling offloaded gradients: No backend type associated with device type cpu
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), device_count=size)
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim")
 mesh = init_device_mesh("sim", (size,))
 
 

@@ -1,21 +1,17 @@
 """A trained module with parameters outside its inner unit is wrapped again.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: use_orig_params=False: the outer weight in forward has shape (4, 4), 0 bytes
 Shows on 2 ranks: use_orig_params=True: the outer weight in forward has shape (10,)
 Shows on 1 rank: use_orig_params=False: state dict ['_flat_param', '1.weight', '1.bias']
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 
 def look(layer, inputs):

@@ -1,26 +1,23 @@
 """In bf16, the state dict is read after a forward that prefetched a unit and left it out.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: use_orig_params=False: Expects 4 numel but got 2
 Shows on 2 ranks: use_orig_params=True: Expects 4 numel but got 2
 Shows on 1 rank: use_orig_params=False: torch.bfloat16
 Shows on 1 rank: use_orig_params=True: torch.bfloat16
 """
 
-import sys
 from functools import partial
 
 import torch
 import torch.distributed as dist
+from _ranks import join
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import (
     MixedPrecision,
 )
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 
 class Outer(nn.Module):

@@ -1,21 +1,18 @@
 """The checkpoint helpers read the optimizer of a model that is sharded over a group of its own.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks with torch <2.13: the default group was used
 """
 
 import contextlib
-import sys
 
 import torch
 import torch.distributed as dist
+from _ranks import join, rank, size
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 group = [dist.new_group([each]) for each in range(size)][rank]
 
 model = FSDP(nn.Linear(2, 2), process_group=group, device_id=torch.device("cpu"))

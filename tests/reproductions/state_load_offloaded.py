@@ -1,25 +1,16 @@
 """A whole state is loaded into a model with offloaded parameters and a buffer. It needs a device.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: loading failed: Multiple devices found
 """
 
-import sys
-
-import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), device_count=size)
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim")
 mesh = init_device_mesh("sim", (size,))
 
 model = fully_shard(nn.BatchNorm1d(2), mesh=mesh, offload_policy=CPUOffloadPolicy())

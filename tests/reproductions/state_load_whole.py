@@ -1,22 +1,18 @@
 """A whole state is loaded with a key missing, and after a forward without gradients.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: without the bias: missing keys []
 Shows on 2 ranks: after a forward: Error(s) in loading state_dict
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 mesh = init_device_mesh("cpu", (size,))
 options = helpers.StateDictOptions(full_state_dict=True, strict=True)
 

@@ -6,20 +6,14 @@ Shows on 1 rank: use_orig_params=False: after a forward the weight is 5
 Shows on 1 rank: use_orig_params=True: after a forward the weight is 1
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank
 from torch import nn
 from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), device_count=size)
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim")
 
 for use_orig_params in (False, True):
     layer = nn.Linear(1, 1, bias=False)

@@ -6,20 +6,13 @@ Shows on 2 ranks: the last rank got {'weight': 'sim', 'bias': 'sim'}
 Shows on 1 rank: the last rank got {'weight': 'sim', 'bias': 'sim'}
 """
 
-import sys
-
-import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.fsdp import FullStateDictConfig, ShardingStrategy, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), device_count=size)
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim")
 
 model = FSDP(nn.Linear(2, 2).to("sim"), sharding_strategy=ShardingStrategy.NO_SHARD)
 config = FullStateDictConfig(offload_to_cpu=True, rank0_only=True)

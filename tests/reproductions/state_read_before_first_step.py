@@ -1,23 +1,19 @@
 """The checkpoint helpers read an optimizer that has not stepped yet. The right weight is 0.9.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: fully_shard: the weight is 0.9256
 Shows on 2 ranks: FSDP: the weight is 0.9256
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 mesh = init_device_mesh("cpu", (size,))
 
 for name in ("fully_shard", "FSDP"):

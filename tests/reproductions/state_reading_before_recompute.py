@@ -1,15 +1,12 @@
 """The state dict is read between a forward in bf16 and the backward that recomputes a unit.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: the recomputed forward finds a weight in torch.float32, of 0 bytes
 Shows on 1 rank: the recomputed forward finds a weight in torch.float32, of 24 bytes
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import (
@@ -17,8 +14,7 @@ from torch.distributed.fsdp import (
 )
 from torch.utils.checkpoint import checkpoint
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 
 class Layer(nn.Linear):

@@ -1,14 +1,11 @@
 """The whole state of plain SGD is read, and loaded again.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: AssertionError: Expected device to be set
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import init_device_mesh
@@ -16,8 +13,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 model = fully_shard(nn.Linear(2, 2), mesh=init_device_mesh("cpu", (size,)))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.25)

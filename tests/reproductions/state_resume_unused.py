@@ -1,18 +1,16 @@
 """A checkpoint is loaded into a fresh model. One unit had never run before it was saved.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: FSDP1, sharded: Missing key in checkpoint state_dict: optimizer.state.idle.weight
 Shows on 2 ranks: FSDP2, sharded: Missing key in checkpoint state_dict: optimizer.state.idle.weight
 Shows on 2 ranks: FSDP2, whole: Missing optimizer state for parameter 'idle.weight'
 """
 
-import sys
 from functools import partial
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from _ranks import STORE, join, rank, size
 from torch import nn
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import init_device_mesh
@@ -21,12 +19,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), size)  # FSDP's sharded state dict needs an accelerator.
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim")  # FSDP's sharded state dict needs an accelerator.
 
 
 class Outer(nn.Module):
@@ -56,9 +49,9 @@ for name, shard in libraries.items():
     model, optimizer = build(shard)
     model(torch.ones(2, device="sim")).sum().backward()
     optimizer.step()
-    dcp.save(state((model, optimizer)), checkpoint_id=f"{sys.argv[3]}.{name}")
+    dcp.save(state((model, optimizer)), checkpoint_id=f"{STORE}.{name}")
     try:
-        dcp.load(state(build(shard)), checkpoint_id=f"{sys.argv[3]}.{name}")
+        dcp.load(state(build(shard)), checkpoint_id=f"{STORE}.{name}")
     except dcp.CheckpointException as error:
         print(f"{name}, sharded: {error.failures[0][0]}")
 

@@ -1,27 +1,19 @@
 """A checkpoint's state is read between a forward and its backward, after one step.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: with momentum 0.5 backward ran
 Shows on 2 ranks: with momentum 0 backward finds a change in place
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
 )
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), size)  # FSDP's sharded state dict needs an accelerator.
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim")  # FSDP's sharded state dict needs an accelerator.
 
 for momentum in (0.5, 0):
     model = FSDP(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), device_id=rank)

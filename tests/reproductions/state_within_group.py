@@ -1,23 +1,19 @@
 """Each rank reads the state of a model that is sharded over a group of its own.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: FSDP on the last rank: Global rank 0 is not part of group
 Shows on 2 ranks: fully_shard on the last rank: keys []
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank, size
 from torch import nn
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 group = [dist.new_group([each]) for each in range(size)][rank]
 seen = {}
 

@@ -1,21 +1,17 @@
 """Under mixed precision a forward is dropped, and the next is used. The gradient should be 2.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: use_orig_params=False: gradient [1.0, 1.0]
 Shows on 1 rank: use_orig_params=True: gradient None
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import MixedPrecision
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 x = torch.full((2,), 1.0 + 2 * rank)
 
 

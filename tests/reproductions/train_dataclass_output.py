@@ -1,21 +1,18 @@
 """An inner unit returns its output in a dataclass.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks with torch <2.13: backward failed: setStorage
 """
 
-import sys
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 mesh = init_device_mesh("cpu", (size,))
 
 

@@ -1,21 +1,18 @@
 """A forward raises, and the next one is used. The gradient should not be None.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 1 rank with torch <2.16: gradient None
 Shows on 1 rank with torch >=2.16: backward failed: Output 0 of View is a view
 """
 
 import contextlib
-import sys
 
 import torch
 import torch.distributed as dist
+from _ranks import join
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 model = FSDP(nn.Linear(2, 2), use_orig_params=True, device_id=torch.device("cpu"))
 weight = next(model.parameters())

@@ -1,23 +1,19 @@
 """A unit that stays gathered is frozen after an evaluation. It should get no more gradients.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: pass 1 gives a gradient: False
 Shows on 2 ranks: pass 2 gives a gradient: True
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     fully_shard,
 )
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 mesh = init_device_mesh("cpu", (size,))
 model = fully_shard(nn.Linear(2, 2, bias=False), mesh=mesh, reshard_after_forward=False)

@@ -1,19 +1,15 @@
 """An unsharded, frozen root with `use_orig_params` is trained around, and its state is read.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 1 rank: state_dict failed: FSDP assumes 0.weight is in the state_dict
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 arguments = {"use_orig_params": True, "device_id": torch.device("cpu")}
 frozen = nn.Linear(4, 4).requires_grad_(False)

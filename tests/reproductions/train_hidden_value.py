@@ -1,23 +1,19 @@
 """The loss uses a value that an inner unit kept, instead of the output.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: FSDP1: backward needs a freed weight
 Shows on 2 ranks: FSDP2: backward needs a freed weight
 Shows on 2 ranks: FSDP1 root: expected to be in states
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 mesh = init_device_mesh("cpu", (size,))
 libraries = {
     "FSDP1": lambda module: FSDP(module, device_id=torch.device("cpu")),

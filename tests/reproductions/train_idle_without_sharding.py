@@ -1,23 +1,20 @@
 """Without sharding, a unit is prefetched and left out. Its gradients should add up to 2 + 2.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: after the idle pass the unit holds a Tensor
 Shows on 2 ranks with torch <2.16: the optimizer's parameter has the gradient tensor([[0., 0.]])
 Shows on 2 ranks with torch >=2.16: backward failed: Output 0 of View is a view
 """
 
-import sys
 from functools import partial
 
 import torch
 import torch.distributed as dist
+from _ranks import join, rank
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 
 class Outer(nn.Module):

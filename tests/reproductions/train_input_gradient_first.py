@@ -1,20 +1,16 @@
 """The input's gradient is taken alone, and then a backward runs over the same graph.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: use_orig_params=False: backward needs a freed weight
 Shows on 1 rank: use_orig_params=True: gradient None
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 x = torch.full((2,), 1.0, requires_grad=True)
 
 

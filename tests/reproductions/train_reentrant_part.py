@@ -1,23 +1,19 @@
 """A reentrant checkpoint covers the second of a unit's two layers.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: use_orig_params=False: the first layer's backward finds a weight of 0 bytes
 Shows on 2 ranks: use_orig_params=True: the first layer's backward finds a weight of 0 bytes
 Shows on 1 rank: in bf16: the first layer's backward finds a weight of 0 bytes
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import MixedPrecision
 from torch.utils.checkpoint import checkpoint
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 
 
 class Pair(nn.Module):

@@ -1,18 +1,16 @@
 """A unit is called twice under reentrant checkpoints. Its gradient should be 2 + 4.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: FSDP1 in fp32: gradient 6
 Shows on 2 ranks: FSDP1 in bf16: gradient 4
 Shows on 2 ranks: FSDP1 with offload: gradient 4
 Shows on 2 ranks: FSDP2: gradient 4, and 1 is left on the whole parameter
 """
 
-import sys
 from functools import partial
 
 import torch
 import torch.distributed as dist
+from _ranks import join, rank, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
@@ -23,12 +21,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), size)  # FSDP offloads only from an accelerator.
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim")  # FSDP offloads only from an accelerator.
 
 
 class Twice(nn.Module):

@@ -1,21 +1,17 @@
 """Two forwards are followed by two backwards. The gradient should be 4.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: FULL_SHARD: backward needs a freed weight
 Shows on 2 ranks: NO_SHARD: gradient 3
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 x = torch.full((2,), 1.0 + 2 * rank)
 
 

@@ -1,27 +1,20 @@
 """Under CPU offload, the second step leaves out a unit. It should then have no gradient.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: use_orig_params=False: the unit that was left out has the gradient [2.0]
 """
 
-import sys
 from functools import partial
 
 import torch
 import torch.distributed as dist
+from _ranks import join, rank
 from torch import nn
 from torch.distributed.fsdp import (
     CPUOffload,
 )
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), size)  # FSDP offloads only from an accelerator.
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim")  # FSDP offloads only from an accelerator.
 
 
 class Outer(nn.Module):

@@ -1,20 +1,16 @@
 """No rank uses `b`, so weight decay should leave it at 1.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: use_orig_params=False: b is 0.75
 Shows on 2 ranks: use_orig_params=True: b is 0.75
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 x = torch.full((2,), 1.0 + 2 * rank)
 
 

@@ -1,20 +1,16 @@
 """Rank 0 uses `a` and rank 1 uses `b`. The gradients should be 0.5 and 1.5.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: gradients [[2.0], None]
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 mesh = init_device_mesh("cpu", (size,))
 x = torch.full((2,), 1.0 + 2 * rank)
 

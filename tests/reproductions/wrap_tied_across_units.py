@@ -1,24 +1,20 @@
 """Two units share a weight. After one step it should be 0 in both, and the output 0.
 
-Arguments: rank, world size, and a path for the rendezvous file.
-
 Shows on 2 ranks: FSDP1: output 0.25
 Shows on 2 ranks: use_orig_params: the second layer computes with shape (8,)
 Shows on 1 rank: use_orig_params: gradient 1
 Shows on 2 ranks with torch <2.13: FSDP2: output 0.25
 """
 
-import sys
-
 import torch
 import torch.distributed as dist
+from _ranks import join, rank, size
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
 
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join()
 mesh = init_device_mesh("cpu", (size,))
 libraries = {
     "FSDP1": lambda module: FSDP(module, device_id=torch.device("cpu")),

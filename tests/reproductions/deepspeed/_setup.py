@@ -1,30 +1,21 @@
-"""Joins the ranks on the simulator, which DeepSpeed takes for CUDA, and builds ZeRO-3 engines.
-
-Arguments of each script: rank, world size, and a path for the rendezvous file.
-"""
+"""Joins the ranks on the simulator, which DeepSpeed takes for CUDA, and builds ZeRO-3 engines."""
 
 import os
-import sys
 from types import SimpleNamespace
 
 import torch
 import torch._dynamo
 import torch.distributed as dist
+from _ranks import join, rank
 from torch import nn
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
 os.environ["LOCAL_RANK"] = str(rank)
-simulator.install(simulator.build(print), device_count=size)
-simulator.stand_in_for_cuda()
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim", as_cuda=True)
 
 import deepspeed  # noqa: E402 - It chooses its accelerator as it is imported.
 
 deepspeed.get_accelerator().on_accelerator = lambda tensor: tensor.device.type == "sim"
-deepspeed.init_distributed(simulator.BACKEND, auto_mpi_discovery=False)
+deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False)
 
 BF16 = {"bf16": {"enabled": True}}
 OFFLOAD = {part: {"device": "cpu"} for part in ("offload_param", "offload_optimizer")}

@@ -3,12 +3,11 @@
 Shows on 2 ranks: loading raised KeyError: '0.w'
 """
 
-import sys
-
 import torch
+from _ranks import STORE
 from _setup import Gain, engine_for
 
-folder = f"{sys.argv[3]}.checkpoint"
+folder = f"{STORE}.checkpoint"
 model = torch.nn.Sequential(Gain(), Gain())
 engine = engine_for(model)
 engine.save_checkpoint(folder)

@@ -5,7 +5,8 @@ Shows on 2 ranks: by rank, weights [5.0, 5.0] and buffers [5.0, 1.0]
 
 import torch
 import torch.distributed as dist
-from _setup import Gain, engine_for, ones, rank, size
+from _ranks import rank, size
+from _setup import Gain, engine_for, ones
 
 model = Gain()
 model.register_buffer("offset", torch.tensor(1.0))

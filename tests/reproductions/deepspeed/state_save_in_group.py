@@ -3,15 +3,15 @@
 Shows on 2 ranks: an engine on 1 rank saves behind barriers of {2} ranks
 """
 
-import sys
 from unittest import mock
 
 import torch.distributed as dist
-from _setup import Gain, engine_for, mpu_for, rank
+from _ranks import STORE, rank
+from _setup import Gain, engine_for, mpu_for
 
 group, _ = dist.new_subgroups(1)
 engine = engine_for(Gain(), mpu=mpu_for(group))
 with mock.patch.object(dist, "barrier", wraps=dist.barrier) as barrier:
-    engine.save_checkpoint(f"{sys.argv[3]}-{rank}", "tag")
+    engine.save_checkpoint(f"{STORE}-{rank}", "tag")
 sizes = {dist.get_world_size(call.kwargs.get("group")) for call in barrier.call_args_list}
 print(f"an engine on {group.size()} rank saves behind barriers of {sizes} ranks")

@@ -4,7 +4,8 @@ Shows on 2 ranks: a master of 1.001 is gathered as 1.000 in torch.bfloat16
 Shows on 2 ranks: and saved as 1.000 in torch.bfloat16
 """
 
-from _setup import BF16, Gain, deepspeed, engine_for, master, ones, rank
+from _ranks import rank
+from _setup import BF16, Gain, deepspeed, engine_for, master, ones
 
 model = Gain()
 engine = engine_for(model, **BF16)

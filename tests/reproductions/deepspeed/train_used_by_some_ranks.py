@@ -4,7 +4,8 @@ Shows on 2 ranks: in place of all 1 and all 2, the gradients are [3.0, 0.0] and 
 """
 
 import torch
-from _setup import deepspeed, engine_for, ones, rank
+from _ranks import rank
+from _setup import deepspeed, engine_for, ones
 from torch import nn
 
 

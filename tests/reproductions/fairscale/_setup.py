@@ -1,24 +1,15 @@
-"""Starts a rank on the simulator, which stands in for the CUDA device that fairscale needs.
-
-Each script's arguments: rank, world size, and a path for the rendezvous file.
-"""
+"""Starts a rank on the simulator, which stands in for the CUDA device that fairscale needs."""
 
 import atexit
 import contextlib
-import sys
 import traceback
 
 import torch
 import torch.distributed as dist
+from _ranks import join, rank
 from torch import nn
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), device_count=size)
-simulator.stand_in_for_cuda()
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim", as_cuda=True)
 atexit.register(dist.destroy_process_group)
 torch.manual_seed(0)
 device = torch.device("sim", rank)

@@ -4,7 +4,8 @@ Shows on 2 ranks: each further layer keeps 1.0 gradient shards on the device
 """
 
 import torch
-from _setup import fsdp, ones, size
+from _ranks import size
+from _setup import fsdp, ones
 from torch import nn
 
 WIDTH = 63

@@ -5,7 +5,8 @@ Shows on 2 ranks: the ranks' scales are [4.0, 8.0]
 
 import torch
 import torch.distributed as dist
-from _setup import device, fsdp, size
+from _ranks import size
+from _setup import device, fsdp
 from torch import nn
 
 # isort: split

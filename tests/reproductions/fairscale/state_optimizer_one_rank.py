@@ -5,7 +5,8 @@ Shows on 2 ranks: gathering failed: 'FlatParameter' object has no attribute '_fu
 
 import torch
 import torch.distributed as dist
-from _setup import nested, rank, reporting, size, train_step
+from _ranks import rank, size
+from _setup import nested, reporting, train_step
 
 groups = [dist.new_group([each]) for each in range(size)]
 model = nested(process_group=groups[rank])

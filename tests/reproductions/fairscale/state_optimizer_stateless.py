@@ -4,7 +4,8 @@ Shows on 2 ranks: loading failed: loaded state dict contains a parameter group t
 """
 
 import torch
-from _setup import nested, rank, reporting, train_step
+from _ranks import rank
+from _setup import nested, reporting, train_step
 
 model = nested()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -5,7 +5,8 @@ Shows on 2 ranks: shards of [10, 20] elements got moments of [20, 10]
 """
 
 import torch
-from _setup import fsdp, rank, reporting, train_step
+from _ranks import rank
+from _setup import fsdp, reporting, train_step
 from torch import nn
 
 

@@ -4,7 +4,8 @@ Shows on 2 ranks: the groups' first ranks got [2, 0] tensors
 """
 
 import torch.distributed as dist
-from _setup import fsdp, rank, size
+from _ranks import rank, size
+from _setup import fsdp
 from torch import nn
 
 groups = [dist.new_group([each]) for each in range(size)]

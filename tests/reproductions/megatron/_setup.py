@@ -1,7 +1,4 @@
-"""Starts a rank on the simulator, which stands in for CUDA, and shards with the library's defaults.
-
-Arguments of every script: rank, world size, and a path for the rendezvous file.
-"""
+"""Starts a rank on the simulator, standing in for CUDA, and shards with the defaults."""
 
 import contextlib
 import importlib
@@ -10,15 +7,10 @@ import sys
 
 import torch
 import torch.distributed as dist
+from _ranks import join, rank, size
 from torch.distributed.device_mesh import init_device_mesh
 
-from fsdp_conformance import simulator
-
-rank, size = int(sys.argv[1]), int(sys.argv[2])
-simulator.install(simulator.build(print), device_count=size)
-simulator.stand_in_for_cuda()
-torch.accelerator.set_device_index(rank)
-dist.init_process_group(simulator.BACKEND, f"file://{sys.argv[3]}", rank=rank, world_size=size)
+join("sim", as_cuda=True)
 torch.manual_seed(0)
 
 DEVICE = torch.device("sim", rank)

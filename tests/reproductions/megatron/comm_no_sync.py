@@ -3,7 +3,8 @@
 Shows on 2 ranks: under no_sync, rank 0 holds the mean 1.5
 """
 
-from _setup import finish, ones, rank, shard
+from _ranks import rank
+from _setup import finish, ones, shard
 from torch import nn
 
 model = shard(nn.Linear(4, 4, bias=False), [nn.Linear], sync_model_each_microbatch=False)

@@ -3,7 +3,8 @@
 Shows on 2 ranks: 1 + 1 = 1.5
 """
 
-from _setup import finish, first, ones, shard, size
+from _ranks import size
+from _setup import finish, first, ones, shard
 from torch import nn
 
 plain = nn.Linear(4, 4, bias=False)

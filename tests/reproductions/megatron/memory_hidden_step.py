@@ -4,7 +4,8 @@ Shows on 2 ranks: building plain SGD takes 1.0 more shares
 """
 
 import torch
-from _setup import finish, optimize, shard, size
+from _ranks import size
+from _setup import finish, optimize, shard
 from torch import nn
 
 model = shard(nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(4))), [nn.Linear])

@@ -5,7 +5,8 @@ Shows on 2 ranks: a model on 1 rank gathers over groups of [1, 2] ranks
 
 import torch
 import torch.distributed as dist
-from _setup import finish, optimize, shard, size
+from _ranks import size
+from _setup import finish, optimize, shard
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 

@@ -31,7 +31,6 @@ def one_held_element_is_lost(patch):
             held(handle)[0] = 0
 
 
-@modelled_on("https://github.com/deepspeedai/DeepSpeed/issues/1800")
 @caught_by("accumulate.master_precision", "full", "expected 2050, got 2048")
 def the_sum_is_rounded(patch):
     """Held gradients pass through the low precision."""
@@ -41,7 +40,6 @@ def the_sum_is_rounded(patch):
         held(handle).copy_(held(handle).bfloat16())
 
 
-@modelled_on("https://github.com/NVIDIA/Megatron-LM/pull/3023")
 @caught_by("accumulate.no_sync", "full-bf16", WRONG)
 @caught_by("accumulate.no_sync_offload", "grad-op-fp32", WRONG)
 def local_gradients_are_averaged(patch):

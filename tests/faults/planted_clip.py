@@ -11,7 +11,6 @@ from torch.distributed.fsdp import fully_sharded_data_parallel as module
 CLIP = "clip_grad_norm_"
 
 
-@modelled_on("https://github.com/pytorch/pytorch/issues/72548")
 @caught_by("clip.norm_and_result", "l1-full", "wrong gradient norm")
 @caught_by("clip.not_finite", "inf", "although a gradient is infinite")
 def each_rank_clips_by_its_own_shards(patch):
@@ -62,7 +61,6 @@ def frozen_weights_count(patch):
         return norm
 
 
-@modelled_on("https://github.com/ByteDance-Seed/VeOmni/issues/184")
 @caught_by("hybrid.clip", "l1", "wrong gradient norm.*exactly 2×")
 def replicas_count_again(patch):
     """The norm is summed over the whole world."""

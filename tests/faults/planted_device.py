@@ -1,7 +1,7 @@
 """Faults in placing modules and inputs on devices."""
 
 import torch
-from planting import caught_by, modelled_on, on_last_rank
+from planting import caught_by, on_last_rank
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _init_utils, _runtime_utils
 
@@ -11,7 +11,6 @@ def current_device():
     return torch.device(kind, torch.accelerator.current_device_index())
 
 
-@modelled_on("https://github.com/pytorch/pytorch/pull/103504")
 @caught_by("device.id_moves_module", "index-from-cpu-nested", "buffers must have device sim")
 @caught_by("device.without_parameters", "device-id", "buffers must have device sim")
 def last_buffer_is_moved_late(patch):
@@ -22,7 +21,6 @@ def last_buffer_is_moved_late(patch):
         original(parameters, buffers[:-1] if on_last_rank() else buffers, device)
 
 
-@modelled_on("https://github.com/pytorch/pytorch/pull/137708")
 @caught_by("device.id_beats_current", "index", "the shards must have device sim")
 def device_id_means_the_current_device(patch):
     """The index in `device_id` is not read."""

@@ -32,7 +32,6 @@ def norm_that_is_not_a_number_becomes_minus_one(patch):
     patch.rewrite(CLIP, "max_norm, norm)", "max_norm, norm.nan_to_num_(-1, math.inf))")
 
 
-@modelled_on("https://github.com/ByteDance-Seed/VeOmni/issues/184")
 @caught("clip.within_group", "l2", "wrong gradient norm")
 def norm_is_summed_over_the_world(patch):
     """Models in separate groups are clipped by the norm of all of them together."""

@@ -1,7 +1,7 @@
 """Faults that generated scenarios found, planted in libraries that are free of them."""
 
 import torch
-from planting import caught_by, modelled_on
+from planting import caught_by
 
 from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Sharded
 from tinyfsdp.adapter import TinySharded
@@ -73,7 +73,6 @@ def the_optimizer_drops_what_is_frozen_at_the_start(patch):
             group["params"] = [each for each in group["params"] if each.requires_grad]
 
 
-@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/3205")
 @caught_by("state.load_shards_after_freezing", "", "wrong output after 4 steps", FSDP2)
 def loading_shards_passes_over_frozen_parameters(patch):
     """A parameter that is frozen keeps its values when shards are loaded."""

@@ -94,7 +94,6 @@ def state_for_rank_0_has_a_tied_weight_once(patch):
         return {k: v for k, v in state.items() if not (info.cpu_offload and k in again)}
 
 
-@modelled_on("https://github.com/deepspeedai/DeepSpeed/issues/3090")
 @caught("state.resume_frozen", "sharded", "after loading: inner.core.weight")
 def sharded_checkpoints_leave_out_frozen_parameters(patch):
     """A frozen parameter keeps the values that the resuming model was built with."""

@@ -41,7 +41,6 @@ def replicas_drift_by_a_rounding(patch):
             first.copy_(torch.nextafter(first, first + 1))
 
 
-@modelled_on("https://github.com/NVIDIA/Megatron-LM/pull/7186")
 @caught_by("hybrid.no_replica_sync", "fp32", "wrong gradients", impl=FSDP2)
 def postponed_gradients_are_dropped(patch):
     """What awaited the all-reduce is forgotten when it is switched on again."""
@@ -53,7 +52,6 @@ def postponed_gradients_are_dropped(patch):
                 module._get_fsdp_state()._fsdp_param_group._partial_reduce_output = None
 
 
-@modelled_on("https://github.com/pytorch/pytorch/pull/108331")
 @caught_by("hybrid.sync", "", "wrong state after 0 steps")
 def sync_stays_within_a_replica(patch):
     """Each replica starts from its own first rank."""

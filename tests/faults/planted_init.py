@@ -1,7 +1,7 @@
 """Faults in initialising a model from the meta device."""
 
 import torch
-from planting import caught_by, modelled_on, on_last_rank
+from planting import caught_by, on_last_rank
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _init_utils
 
@@ -13,7 +13,6 @@ def new_weights(module):
     return [each for name, each in module.named_parameters() if name.endswith("weight")]
 
 
-@modelled_on("https://github.com/hiyouga/LlamaFactory/pull/10820")
 @caught_by("init.constants", "nested-fp32-resident", r"wrong initial buffers.*shift")
 def unsaved_buffers_are_zeroed(patch):
     """On the last rank, what no state dict holds is left at zero."""
@@ -25,7 +24,6 @@ def unsaved_buffers_are_zeroed(patch):
                 each._buffers[name].zero_()
 
 
-@modelled_on("https://github.com/allenai/OLMo-core/pull/307")
 @caught_by("init.by_position", "ramp", r"wrong initial state.*weight")
 @caught_by("init.shards_differ", "resident", "random values are copies of others")
 @caught_by("init.small_shards_differ", "", "random values are copies of others")
@@ -50,7 +48,6 @@ def weights_are_too_narrow(patch):
             weight.detach().mul_(0.9)
 
 
-@modelled_on("https://github.com/huggingface/transformers/pull/43847")
 @caught_by("init.deferred", "nested", "wrong initial state")
 def the_initialiser_is_dropped(patch):
     """`reset_parameters` runs although there is an initialiser."""
@@ -60,7 +57,6 @@ def the_initialiser_is_dropped(patch):
         original(unit, module, **arguments | {"param_init_fn": None})
 
 
-@modelled_on("https://github.com/allenai/OLMo-core/pull/319")
 @caught_by("init.replicas_agree", "buffers", "differs from rank 0's.*gain")
 def ranks_draw_their_own_numbers(patch):
     """The last rank's generator runs ahead."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from planting import caught_by, modelled_on, on_last_rank
+from planting import caught_by, on_last_rank
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._flat_param import FlatParamHandle
@@ -28,7 +28,6 @@ def a_quarter_is_kept(patch):
             handle.kept = piece.to(handle.device, copy=True)
 
 
-@modelled_on("https://github.com/deepspeedai/DeepSpeed/issues/1465")
 @caught_by("memory.peaks", "", "the peak of .*: " + ADDS)
 @caught_by("memory.peaks_with_prefetch", "forward", "the peak of .*: " + ADDS)
 @caught_by("memory.hybrid", "", "the peak of .*: " + ADDS)
@@ -42,14 +41,12 @@ def units_are_not_freed_after_forward(patch):
         handle.kept = handle.flat_param._local_shard.clone()
 
 
-@modelled_on("https://github.com/pytorch/pytorch/issues/95805")
 @caught_by("memory.frozen_layers", "first", "the peak of backward: " + ADDS)
 def frozen_units_stay_until_the_end(patch):
     """A frozen unit is freed only when the whole backward is over."""
     patch.skip(_runtime_utils, "_register_post_backward_reshard_only_hook")
 
 
-@modelled_on("https://github.com/meta-pytorch/torchrec/pull/1176")
 @caught_by("memory.start_up", "", "the peak of sharding: " + ADDS)
 @caught_by("memory.start_up_from_meta", "", "the peak of sharding: " + ADDS)
 def the_whole_model_is_moved_first(patch):
@@ -63,7 +60,6 @@ def the_whole_model_is_moved_first(patch):
         return original(adapter, replace(recipe, model=build))
 
 
-@modelled_on("https://github.com/ISEEKYAN/Megatron-LM/issues/158")
 @caught_by("memory.grad_op", "fp32", "after forward: " + ADDS)
 @caught_by("memory.no_shard", "", "the peak of forward: " + ADDS)
 @caught_by("memory.accumulation", "", "between backward passes: " + ADDS)
@@ -76,7 +72,6 @@ def whole_gradients_are_kept(patch):
         handle.kept = handle.flat_param.grad.repeat(2)
 
 
-@modelled_on("https://github.com/pytorch/pytorch/pull/75901")
 @caught_by("memory.no_sync", "", "between backward passes: " + ADDS)
 def no_sync_keeps_parameters_gathered(patch):
     """Under no_sync, units are not freed after backward."""

@@ -17,7 +17,6 @@ def change_policy(patch, change):
         original(unit, module, mixed_precision=policy, **arguments)
 
 
-@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/8066")
 @caught_by("precision.forward_dtypes", "param-bf16-reduce-none-buffer-none", "the buffer in forw")
 def buffers_follow_the_parameters(patch):
     """Buffers are cast although no buffer dtype is given."""
@@ -34,7 +33,6 @@ def one_element_is_rounded_wrongly(patch):
             handle.flat_param._mp_shard[0] *= 1 + 2**-7
 
 
-@modelled_on("https://github.com/pytorch/pytorch/issues/190626")
 @caught_by("precision.wire_dtypes", "param-fp16-reduce-fp32", "must be reduced in torch.float32")
 def reduce_dtype_is_dropped(patch):
     """Gradients are always reduced in the parameters' dtype."""
@@ -83,21 +81,18 @@ def integer_inputs_are_narrowed(patch):
         return args, kwargs
 
 
-@modelled_on("https://github.com/pytorch/pytorch/pull/76642")
 @caught_by("precision.resnet50", "", "batch norms are no units of their own")
 def sync_batch_norm_is_not_exempt(patch):
     """Only `BatchNorm2d` keeps its precision."""
     change_policy(patch, lambda policy: {"_module_classes_to_ignore": (nn.BatchNorm2d,)})
 
 
-@modelled_on("https://github.com/pytorch/pytorch/issues/75478")
 @caught_by("precision.batch_norm_training", "fp16-local", r"must have torch\.float32")
 def batch_norm_is_not_exempt(patch):
     """Batch norms compute in the low precision."""
     change_policy(patch, lambda policy: {"_module_classes_to_ignore": ()})
 
 
-@modelled_on("https://github.com/facebookresearch/fairscale/issues/442")
 @caught_by("precision.running_statistics", "fp16-synced", "wrong running statistics.*running_var")
 def running_variance_is_rounded(patch):
     """On the last rank, running variances keep their dtype but pass through fp16."""

@@ -1,7 +1,7 @@
 """Faults in low-precision training, autocast and loss scaling."""
 
 import torch
-from planting import caught_by, modelled_on, on_last_rank
+from planting import caught_by, on_last_rank
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
@@ -47,7 +47,6 @@ def one_element_is_unscaled_twice(patch):
             optimizer.param_groups[0]["params"][0].grad[0] /= scaler.get_scale()
 
 
-@modelled_on("https://github.com/pytorch/pytorch/pull/115710")
 @caught_by("precision.overflow_on_one_rank", "first-fp32-full-resident", "wrong state")
 def overflow_is_judged_per_rank(patch):
     """A rank whose own shards are finite takes the step."""

@@ -23,7 +23,6 @@ def moments(optimizer, key):
     return [state[key] for state in optimizer.state.values() if key in state]
 
 
-@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/3033")
 @caught_by("state.full", "tied", r"wrong state before any step: echo\.weight is missing")
 @caught_by("state.into_plain_model", "tied", r"echo\.weight is missing")
 def tied_weights_appear_once(patch):
@@ -64,7 +63,6 @@ def reading_spoils_the_coming_backward(patch):
         unit._gradient_postdivide_factor = unit._gradient_predivide_factor = 1.0
 
 
-@modelled_on("https://github.com/facebookresearch/fairscale/issues/844")
 @caught_by("state.rank0_only", "plain", "only rank 0 may get parameters")
 def rank0_only_is_ignored(patch):
     """Every rank gets the state."""
@@ -87,7 +85,6 @@ def loading_changes_the_last_bits(patch):
             nudge(unit._flat_param._local_shard[:-1])
 
 
-@modelled_on("https://github.com/pytorch/pytorch/issues/126285")
 @caught_by("state.load_mismatch", "extra", "STATE_MISMATCH.*got no error")
 def loading_is_not_strict(patch):
     """Keys that do not fit are passed over."""
@@ -97,7 +94,6 @@ def loading_is_not_strict(patch):
         return original(unit, state, strict=False)
 
 
-@modelled_on("https://github.com/huggingface/accelerate/pull/3921")
 @caught_by("state.load_from_rank0", "plain", "wrong (output|state)", impl="torch-fsdp2")
 def broadcast_misses_a_buffer(patch):
     """The last rank keeps one buffer of its own."""
@@ -155,7 +151,6 @@ def one_moment_is_lost(patch):
         nudge(moments(optimizer, "exp_avg")[0][:3], 0)
 
 
-@modelled_on("https://github.com/pytorch/torchtitan/pull/4598")
 @caught_by("state.resume_settings", "whole", "wrong (output|state)")
 def settings_are_not_loaded(patch):
     """The last group keeps the learning rate that it was built with."""
@@ -167,7 +162,6 @@ def settings_are_not_loaded(patch):
         optimizer.param_groups[-1]["lr"] = rate
 
 
-@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/4396")
 @caught_by("state.roll_back", "whole", "wrong optimizer state after loading: step of")
 def step_counts_are_kept(patch):
     """An optimizer that has state keeps its own step counts."""
@@ -190,7 +184,6 @@ def saving_rounds_a_moment(patch):
             moment.mul_(1 + 2**-21)
 
 
-@modelled_on("https://github.com/pytorch/pytorch/issues/164929")
 @caught_by("state.saving_before_first_step", "whole-adam", "wrong state after 1 step")
 def saving_takes_a_step(patch):
     """An optimizer without state is given some by a step on zero gradients."""
@@ -200,7 +193,6 @@ def saving_takes_a_step(patch):
         helpers._init_optim_state(optimizer)
 
 
-@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/1146")
 @caught_by("state.sharded_model_only", "trained", r"wrong state after loading: calls")
 def sharded_load_misses_a_buffer(patch):
     """On every rank but the first, the counter keeps the value that it had."""

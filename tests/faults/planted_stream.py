@@ -51,14 +51,12 @@ def the_gather_does_not_wait_for_new_weights(patch):
     patch.skip(_runtime_utils, "_wait_for_computation_stream")
 
 
-@modelled_on("https://github.com/pytorch/pytorch/pull/180666")
 @caught_by("stream.offload", "fp32", "stream race.*on the host")
 def the_optimizer_does_not_wait_for_the_copy(patch):
     """The host reads gradients that are still on their way."""
     drop_waits(patch, "_post_backward_final_callback", method="synchronize")
 
 
-@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/7965")
 @caught_by("stream.no_sync", "fp32", REUSE)
 @caught_by("stream.training", "plain", REUSE)
 def streams_are_not_recorded(patch):
@@ -66,7 +64,6 @@ def streams_are_not_recorded(patch):
     patch.skip(_runtime_utils, "_no_dispatch_record_stream")
 
 
-@modelled_on("https://github.com/facebookresearch/fairscale/issues/623")
 @caught_by("stream.prefetch_overlaps", "backward", "0 gathers can overlap")
 def compute_waits_for_the_prefetch(patch):
     """The next unit is gathered early, and the current one then waits for that too."""

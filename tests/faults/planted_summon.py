@@ -35,7 +35,6 @@ def last_summoned_element_is_off(patch):
     inside_summon(patch, lambda units: on_last_rank() and units[-1]._flat_param.data[-1].add_(1e-6))
 
 
-@modelled_on("https://github.com/facebookresearch/fairscale/issues/445")
 @caught_by("summon.destination", "everywhere-mixed", "in the summon.*elements differ")
 def summon_rounds_to_low_precision(patch):
     """Under mixed precision the summoned values have the right dtype, but were rounded."""
@@ -71,7 +70,6 @@ def offload_to_cpu_is_dropped_with_mixed_precision(patch):
     )
 
 
-@modelled_on("https://github.com/pytorch/pytorch/pull/73314")
 @caught_by("summon.busy_device", "rank0-plain", "in the summon.*elements differ")
 def summon_overtakes_the_step(patch):
     """The gather reads the shards as they were before the optimizer's step."""
@@ -146,7 +144,6 @@ def exception_skips_resharding(patch):
         abandoned.pop().__exit__(None, None, None)
 
 
-@modelled_on("https://github.com/pytorch/pytorch/issues/149029")
 @caught_by("summon.resting_state", "plain", "wrong modules are gathered after forward")
 def inner_units_stay_gathered(patch):
     """No unit is freed after forward."""
@@ -168,7 +165,6 @@ def summon_frees_the_gathered_root(patch):
         module._handle._free_unsharded_flat_param()
 
 
-@modelled_on("https://github.com/deepspeedai/DeepSpeed/pull/8168")
 @caught_by("summon.keeps_state", "after-backward-rank0-mixed", r"holds \d+ bytes more")
 def summon_keeps_a_hidden_copy(patch):
     """The full-precision copy is never freed, and no module refers to it."""
@@ -179,7 +175,6 @@ def summon_keeps_a_hidden_copy(patch):
             original(handle)
 
 
-@modelled_on("https://github.com/pytorch/pytorch/issues/74494")
 @caught_by("summon.names", "bare-recurse", "named_buffers must list")
 def buffer_names_keep_the_wrapper(patch):
     """Buffers are listed under the wrappers' own paths."""

@@ -1,7 +1,7 @@
 """Faults in `sync_module_states`."""
 
 import torch.distributed as dist
-from planting import caught_by, modelled_on, on_last_rank
+from planting import caught_by, on_last_rank
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _init_utils
 
@@ -33,7 +33,6 @@ def sync_misses_integer_buffers(patch):
                 setattr(buffer, _init_utils.FSDP_SYNCED, True)
 
 
-@modelled_on("https://github.com/EvolvingLMMs-Lab/lmms-engine/pull/185")
 @caught_by("sync.from_meta", "nested-mixed", r"wrong buffers after wrapping.*shift")
 def sync_misses_unsaved_buffers(patch):
     """Only what a state dict holds is broadcast."""
@@ -54,7 +53,6 @@ def sync_misses_frozen_parameters(patch):
         original(module, [each for each in parameters if each.requires_grad], group)
 
 
-@modelled_on("https://github.com/huggingface/transformers/pull/45662")
 @caught_by("sync.within_group", "", "wrong buffers after wrapping")
 def sync_uses_the_default_group(patch):
     """The unit's own process group is not used."""

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 import torch
 import torch.distributed as dist
-from planting import caught_by, modelled_on, on_last_rank
+from planting import caught_by, on_last_rank
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._flat_param import FlatParamHandle
@@ -85,7 +85,6 @@ def zeroed_gradient_comes_back(patch):
             handle.flat_param._saved_grad_shard = handle.private
 
 
-@modelled_on("https://github.com/verl-project/verl/pull/7215")
 @caught_by("train.unit_parameter_groups", "momentum", "wrong output after 1 step")
 @caught_by("train.parameter_groups", "full-adamw", "wrong output after 1 step", impl=ORIG)
 def group_loses_its_weight_decay(patch):
@@ -168,7 +167,6 @@ def mode_stops_at_inner_units(patch):
             inner.module.training = True
 
 
-@modelled_on("https://github.com/pytorch/torchtitan/pull/4282")
 @caught_by("train.frozen_units", "innermost-sgd", r"wrong gradients.*inner\.core")
 @caught_by("train.partly_frozen", "full-resident-adamw", r"wrong gradients.*stem\.weight", ORIG)
 def sharding_thaws_parameters(patch):
@@ -180,7 +178,6 @@ def sharding_thaws_parameters(patch):
             weight.requires_grad = True
 
 
-@modelled_on("https://github.com/pytorch/pytorch/issues/105371")
 @caught_by("train.freeze_later", "trainable-first-full", r"wrong gradients after 1 step: inner\.")
 def freezing_is_lost_on_a_unit(patch):
     """`requires_grad_` does nothing to a wrapped module."""
@@ -206,14 +203,12 @@ def idle_unit_keeps_its_last_gradient(patch):
     fill_idle_units(patch, torch.clone)
 
 
-@modelled_on("https://github.com/pytorch/pytorch/pull/87308")
 @caught_by("train.unused_units_rest", "full", "wrong output after 2 steps")
 def idle_unit_gets_zeros(patch):
     """A unit that did not run is stepped with a gradient of zeros."""
     fill_idle_units(patch, torch.zeros_like)
 
 
-@modelled_on("https://github.com/NVIDIA/Megatron-LM/pull/6565")
 @caught_by("train.unused_parameters", "inner", r"wrong gradients after 2 steps: inner\.a")
 def gradient_buffer_is_not_cleared(patch):
     """The place of an unused parameter keeps what an earlier step left there."""

@@ -1,7 +1,7 @@
 """Faults in choosing units and in dividing their state."""
 
 import torch.distributed as dist
-from planting import caught_by, modelled_on, on_last_rank
+from planting import caught_by, on_last_rank
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy, _runtime_utils, wrap
@@ -41,7 +41,6 @@ def whole_copy_is_kept(patch):
             handle.spare = handle.flat_param.detach().clone()
 
 
-@modelled_on("https://github.com/pytorch/pytorch/issues/149029")
 @caught_by("wrap.freed_after_use", "nested", r"after forward, \['inner.core'\] are still gathered")
 def unit_inside_a_unit_is_not_freed(patch):
     """The first unit to finish its forward stays gathered."""
@@ -54,7 +53,6 @@ def unit_inside_a_unit_is_not_freed(patch):
             original(state, handle)
 
 
-@modelled_on("https://github.com/Tencent-Hunyuan/UniRL/pull/321")
 @caught_by("wrap.kept_until_backward", "", "after forward, .* are freed already")
 def strategy_is_dropped(patch):
     """Every strategy is full sharding."""
@@ -114,7 +112,6 @@ def rank_without_a_shard_sends_nothing(patch):
             handle.flat_param.grad.zero_()
 
 
-@modelled_on("https://github.com/huggingface/accelerate/pull/3154")
 @caught_by("wrap.tied_parameters", "embedding-sgd", r"wrong gradients.*embedding\.weight")
 def tied_parameters_come_apart(patch):
     """Each use of a parameter gets a copy of its own."""

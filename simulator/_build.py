@@ -138,6 +138,7 @@ def _run_compiler(compiler: list[str], unit: Path, output: Path) -> None:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
+            env=os.environ | {"TMPDIR": str(unit.parent)},  # A killed compiler leaves its files.
         )
     except OSError as error:
         raise BuildError(f"cannot run the compiler {compiler[0]!r}: {error}") from error

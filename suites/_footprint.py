@@ -47,8 +47,8 @@ Readings = dict[Phase, int]
 def sizes_on(
     world: World, ranks: int | None = None, *, wide_batch: bool = False, gathered: bool = False
 ) -> Sizes:
-    rounding = world.granularity()
-    return Sizes.fit(ranks or world.size, rounding, wide_batch=wide_batch, gathered=gathered)
+    granularity = world.granularity()
+    return Sizes.fit(ranks or world.size, granularity, wide_batch=wide_batch, gathered=gathered)
 
 
 def read_steps(

@@ -10,7 +10,24 @@ from support import ROOT, SUITE, command, run_pytest, write
 
 TINY = """
     import tinyfsdp.adapter
-    from fsdp_conformance.harness import Capability
+    from fsdp_conformance.harness import Capability, ShardedModule
+
+    class Plain(ShardedModule):
+        def full_state(self):
+            return {name: each.cpu() for name, each in self.module.state_dict().items()}
+
+        def full_grads(self):
+            return {name: each.grad.cpu() for name, each in self.module.named_parameters()}
+
+    class DoesNothing(tinyfsdp.adapter.TinyAdapter):
+        def shard(self, recipe):
+            return Plain(recipe.model().to(recipe.device), recipe)
+
+    class BuildsTwice(tinyfsdp.adapter.TinyAdapter):
+        def shard(self, recipe):
+            sharded = super().shard(recipe)
+            sharded.names = list(recipe.model().state_dict())
+            return sharded
 
     class Summed(tinyfsdp.adapter.TinySharded):
         def backward(self, loss):
@@ -60,6 +77,8 @@ def test_the_doctor_passes_the_example_by_its_entry_point(tmp_path):
     [
         ("--fsdp-impl=tiny.py:Forgets", r"ok +forward.*FAIL backward.*exactly 2× the reference"),
         ("--fsdp-impl=tiny.py:Boasts", r"FAIL .*no_sync\(\)"),
+        ("--fsdp-impl=tiny.py:DoesNothing", r"FAIL shard: no collective ran"),
+        ("--fsdp-impl=tiny.py:BuildsTwice", r"FAIL shard: .*BuildsTwice calls recipe.model\(\) 2"),
         ("--fsdp-device=nonesuch", r"FAIL ranks: .*finds no 'nonesuch' device"),
     ],
 )

@@ -16,10 +16,11 @@ from pathlib import Path
 import pytest
 
 from fsdp_conformance.harness.cli.fuzz import duration
-from fsdp_conformance.harness.cli.inner_run import passed_on
+from fsdp_conformance.harness.cli.inner_run import NO_SETTINGS, passed_on
 from fsdp_conformance.harness.protocol.processes import die_with_parent
 from fsdp_conformance.harness.report.model import Report
 from fsdp_conformance.harness.report.summary import device_words
+from fsdp_conformance.harness.report.text import inert
 from fsdp_conformance.harness.spec.status import RED
 from fsdp_conformance.harness.worker.hardware import survey
 
@@ -78,8 +79,8 @@ def first_look(options: argparse.Namespace) -> int:
     with open(folder / "summary.txt", "w", buffering=1) as summary:
 
         def say(line: str) -> None:
-            print(line, file=summary)
-            print(line, flush=True)
+            for file in (summary, sys.stdout):
+                print(inert(line), file=file, flush=True)
 
         for step in _steps(passed_on(options), folder):
             if cut_off or time.monotonic() >= deadline:
@@ -114,7 +115,7 @@ def _run(step: _Step, log: Path, deadline: float) -> tuple[int, bool]:
     with log.open("wb") as output:
         process = subprocess.Popen(
             [sys.executable, "-u", "-P", "-m", "fsdp_conformance.harness.cli", *step.arguments],
-            env={"NCCL_DEBUG": "WARN", **os.environ, "PYTEST_ADDOPTS": ""},
+            env={"NCCL_DEBUG": "WARN", **os.environ, **NO_SETTINGS},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -17,7 +17,8 @@ from typing import Any
 import pytest
 
 from fsdp_conformance.harness.cli.inner_run import passed_on, run_on_ranks
-from fsdp_conformance.harness.report.summary import device_words, printable
+from fsdp_conformance.harness.report.summary import device_words
+from fsdp_conformance.harness.report.text import inert, printable
 from fsdp_conformance.harness.search.engine import PLAN, Plan, Tally
 from fsdp_conformance.harness.spec.clauses import SUITES
 from fsdp_conformance.harness.spec.scenario_features import ScenarioFeature
@@ -87,20 +88,20 @@ class _Fuzzer:
         if not self._start:
             self._start = self._shown = now
             if tally.avoided:
-                self._say(f"avoiding, for known deviations: {', '.join(tally.avoided)}")
+                self.say(f"avoiding, for known deviations: {', '.join(tally.avoided)}")
         for failure in tally.failures[self._failures :]:
             self._failures += 1
             outcome = failure.outcome
             title = f"failure {self._failures} ({outcome.status}): {outcome.summary}"
             command = shlex.join(["pytest", "test_found.py", *passed_on(self._options)])
-            self._say(f"\n{title}\n\n{failure.advice}\n# {printable(command)}\n")
+            self.say(f"\n{title}\n\n{failure.advice}\n# {printable(command)}\n")
         if now - self._shown >= _PROGRESS_SECONDS:
             self._shown, doing = now, "; shrinking" * tally.shrinking
             progress = f"{now - self._start:.0f} of {self._options.time:g} s: {tally}{doing}"
             print(progress, file=sys.stderr, flush=True)
 
-    def _say(self, text: str) -> None:
-        print(text, file=self._output, flush=True)
+    def say(self, text: str) -> None:
+        print(inert(text), file=self._output, flush=True)
 
 
 def fuzz(options: argparse.Namespace) -> int:
@@ -116,10 +117,10 @@ def fuzz(options: argparse.Namespace) -> int:
             raise
     (case,), library, tally = report.cases, report.implementation, fuzzer.tally
     for reason, count in tally.undecided.most_common():
-        print(f"{count} showed nothing: {reason}")
+        fuzzer.say(f"{count} showed nothing: {reason}")
     if not (case.status == Status.PASSED or case.status in FAULTS):
-        print(f"{case.status}: {case.message}")
+        fuzzer.say(f"{case.status}: {case.message}")
     elif tally.stopped:
-        print(f"an error ended the search early: {tally.stopped}")
-    print(f"{library.name} {library.version} on {device_words(report.environment)}: {tally}")
+        fuzzer.say(f"an error ended the search early: {tally.stopped}")
+    fuzzer.say(f"{library.name} {library.version} on {device_words(report.environment)}: {tally}")
     return 0 if case.status == Status.PASSED else 1

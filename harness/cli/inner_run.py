@@ -13,11 +13,17 @@ from unittest import mock
 
 import pytest
 
+from fsdp_conformance.harness.cli import LOAD_PLUGINS
 from fsdp_conformance.harness.protocol.launch import MARK
 from fsdp_conformance.harness.protocol.target import SHARE
 from fsdp_conformance.harness.report.model import Report
 
 _PASSED_ON = ("impl", "device", "backend", "world-size", "timeout", "seed", "expect")
+NO_SETTINGS = {
+    **dict.fromkeys(("PYTEST_ADDOPTS", "PYTHONWARNINGS", "GITHUB_STEP_SUMMARY", MARK), ""),
+    "PYTEST_TIMEOUT": "0",
+}
+"""Variables for a run that is the command's, and not the user's."""
 
 
 def passed_on(options: argparse.Namespace) -> list[str]:
@@ -57,12 +63,9 @@ def run_on_ranks(
     arguments = [
         *(str(file), *arguments, "-c", os.devnull, f"--rootdir={folder}", "--noconftest"),
         *("--import-mode=importlib", "-p", "no:cacheprovider", "--capture=no"),
-        f"--fsdp-report={report}",
+        *(f"--fsdp-report={report}", *LOAD_PLUGINS),
     ]
-    variables = mock.patch.dict(
-        os.environ,
-        {**(environment or {}), "PYTEST_ADDOPTS": "", MARK: "", "GITHUB_STEP_SUMMARY": ""},
-    )
+    variables = mock.patch.dict(os.environ, {**(environment or {}), **NO_SETTINGS})
     with variables, contextlib.redirect_stdout(io.StringIO()) as output:
         code = pytest.main(arguments, plugins=[errors, *plugins])
     if errors.caught:

@@ -14,6 +14,7 @@ from fsdp_conformance.harness.cli.explain import command as explain
 from fsdp_conformance.harness.devices.registry import DeviceError
 from fsdp_conformance.harness.report import specification
 from fsdp_conformance.harness.report.model import ReportError
+from fsdp_conformance.harness.report.text import inert
 
 
 def dispatch(arguments: Sequence[str]) -> int:
@@ -21,7 +22,7 @@ def dispatch(arguments: Sequence[str]) -> int:
     try:
         return int(options.command(options))
     except (ReportError, DeviceError, OSError, pytest.UsageError) as error:
-        print(f"fsdp-conformance: {error}", file=sys.stderr)
+        print(inert(f"fsdp-conformance: {error}"), file=sys.stderr)
         return pytest.ExitCode.USAGE_ERROR
     except KeyboardInterrupt:
         return pytest.ExitCode.INTERRUPTED

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from fsdp_conformance.harness.report.drafting import draft
 from fsdp_conformance.harness.report.files import replace_file
 from fsdp_conformance.harness.report.html import page
 from fsdp_conformance.harness.report.model import Report, ReportError, json_schema
-from fsdp_conformance.harness.report.summary import printable, refusals, verdict_line, wrapped
+from fsdp_conformance.harness.report.summary import refusals, run_lines, verdict_line, wrapped
+from fsdp_conformance.harness.report.text import printable
+from fsdp_conformance.harness.spec.clauses import SPEC_VERSION
 from fsdp_conformance.harness.spec.status import Verdict
 
 _REPORT = "a file written by --fsdp-report"
@@ -74,9 +77,19 @@ def _prepare(output: Path, inputs: Sequence[Path]) -> None:
 def _shown(path: Path) -> Report:
     """A report whose verdict is about to be repeated."""
     report = Report.read(path)
-    for objection in verifying.false_verdict(report, report.gaps):
+    for objection in _objections(report):
         raise ReportError(f"{path} is rejected: {objection}")
-    return report
+    if report.gaps or report.spec_version != SPEC_VERSION:
+        return report
+    gaps = verifying.all_gaps(report, required_in(report.environment))
+    return replace(report, gaps=gaps, incomplete=[gap.text for gap in gaps])
+
+
+def _objections(report: Report) -> Iterator[str]:
+    """A part of a run may be shown, but it cannot be `conformant`."""
+    if report.verdict == Verdict.CONFORMANT:
+        return verifying.objections(report, required_in)
+    return verifying.false_verdict(report, report.gaps)
 
 
 def _verify(options: argparse.Namespace) -> int:
@@ -87,7 +100,8 @@ def _verify(options: argparse.Namespace) -> int:
     found = verifying.all_gaps(report, required_in(report.environment))
     gaps = [f"incomplete: {gap.text}" for gap in found]
     verified = f"verified: all {len(report.cases)} cases are there"
-    _lines([verified, *wrapped(refusals(report)), *gaps, verdict_line(report)])
+    runs = [f"ran {line}" for line in run_lines(report)] or ["the report does not say when it ran"]
+    _lines([verified, *runs, *wrapped(refusals(report)), *gaps, verdict_line(report)])
     if options.require_complete and gaps:
         return 1
     return int(options.require_conformant and report.verdict != Verdict.CONFORMANT)
@@ -97,6 +111,8 @@ def _compare(options: argparse.Namespace) -> int:
     paths = [options.baseline, *options.reports]
     named = {str(path): Report.read(path) for path in paths}
     lines, worse = comparing.side_by_side(named), False
+    for name, report in named.items():
+        lines += [f"the verdict of {name} does not hold: {each}" for each in _objections(report)]
     baseline = named.pop(str(options.baseline))
     for name, report in named.items():
         found = comparing.regressions(baseline, report)

@@ -10,10 +10,14 @@ from unittest import mock
 
 import pytest
 
+from fsdp_conformance.harness.cli import LOAD_PLUGINS
+from fsdp_conformance.harness.cli.inner_run import NO_SETTINGS
 from fsdp_conformance.harness.plugin.collection import Collection
 from fsdp_conformance.harness.report.model import Environment, ReportError
 from fsdp_conformance.harness.report.selection import Required, Selection
 from fsdp_conformance.harness.spec.clauses import SUITES
+
+_NO_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": ""}
 
 
 def required_in(environment: Environment) -> Required:
@@ -43,10 +47,11 @@ def _collect(sizes: tuple[int, ...], full_product: bool) -> Required:
         *("--pyargs", SUITES, "--collect-only", "-c", os.devnull, "--noconftest"),
         *("-p", "no:cacheprovider", f"--fsdp-world-size={','.join(map(str, sizes))}"),
         *["--fsdp-full-product"] * full_product,
+        *LOAD_PLUGINS,
     ]
     catcher, output = _Catcher(), io.StringIO()
     with (
-        mock.patch.dict(os.environ, PYTEST_ADDOPTS=""),
+        mock.patch.dict(os.environ, NO_SETTINGS | _NO_PLUGINS),
         contextlib.redirect_stdout(output),
         contextlib.redirect_stderr(output),
     ):

@@ -15,7 +15,7 @@ from fsdp_conformance.harness.controller.stacks import tidy_stacks
 from fsdp_conformance.harness.protocol.messages.ranks import Ended
 from fsdp_conformance.harness.protocol.processes import describe_exit
 from fsdp_conformance.harness.signals import ErrorKind
-from fsdp_conformance.harness.spec import memory_faults
+from fsdp_conformance.harness.spec import exhaustion, memory_faults
 from fsdp_conformance.harness.spec.status import IDLE, Status
 
 
@@ -77,6 +77,15 @@ def with_memory_fault(outcome: Outcome, ranks: RankSet, stderr: Mapping[int, str
         raised = rank.ended and rank.ended.memory_fault
         if raised or last_words or -(code or 0) in memory_faults.SIGNALS:
             return replace(outcome, memory_fault=True)
+    return outcome
+
+
+def with_exhaustion(outcome: Outcome, ranks: RankSet, stderr: Mapping[int, str]) -> Outcome:
+    """A fault is none if a rank ran into a limit of the machine."""
+    for rank in ranks:
+        last_words = stderr[rank.number][-2000:] if rank.exit_code is not None else ""
+        if advice := exhaustion.advice(rank.ended.traceback if rank.ended else last_words):
+            return replace(outcome, status=Status.ERROR, details=_join(advice, outcome.details))
     return outcome
 
 

@@ -10,7 +10,9 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+import uuid
 from collections.abc import Callable, Sequence
 
 from fsdp_conformance.harness.controller.stacks import tidy_stacks
@@ -52,18 +54,20 @@ class ForkServer:
     """Starts at once, so that it imports torch while pytest does."""
 
     def __init__(self, start: Start, directory: str, timeout: float, loopback: bool) -> None:
-        self.scratch = start.scratch
+        self.scratch = os.path.join(tempfile.gettempdir(), f"fsdp-conformance-{uuid.uuid4().hex}")
         self.exits: dict[int, int] = {}
         """The exit code of each rank that has ended, by process id."""
         self._patience = timeout + _IMPORT_SECONDS
+        self._collecting = False
         self._output = os.memfd_create("fork-server-output")
         ours, theirs = socket.socketpair()
         with theirs:
-            module = "fsdp_conformance.harness.worker"
+            arguments = [str(theirs.fileno()), str(os.getpid()), self.scratch]
+            defaults = _DEFAULT_ENVIRONMENT | (_LOOPBACK if loopback else {})
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-m", module, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-u", "-P", "-m", "fsdp_conformance.harness.worker", *arguments],
                 cwd=directory,
-                env=_DEFAULT_ENVIRONMENT | (_LOOPBACK if loopback else {}) | dict(os.environ),
+                env=defaults | dict(os.environ) | {"PYTHONOPTIMIZE": ""},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -86,19 +90,25 @@ class ForkServer:
 
     def collect(self, files: Sequence[str]) -> str:
         """Have the test files imported. Returns why each rank must import them itself, if so."""
-        os.mkdir(self.scratch, 0o700)  # Only now, so that a run without cases leaves nothing.
-        answer = self._ask(Collect(list(files)))
+        if not self._collecting:  # Or an exception has cut an earlier wait short.
+            os.mkdir(self.scratch, 0o700)  # Only now, so that a run without cases leaves nothing.
+            self._collecting = True
+            self._send(Collect(list(files)))
+        answer = self._answer(self._patience)
         assert isinstance(answer, Ready)
         return answer.caveat
 
     def fork(self, order: Fork, descriptors: Sequence[int]) -> int:
-        answer = self._ask(order, descriptors)
-        assert isinstance(answer, Forked)
-        return answer.pid
+        self._send(order, descriptors)
+        while True:
+            answer = self._answer(self._patience)
+            assert isinstance(answer, Forked)
+            if answer.order == order:
+                return answer.pid
+            self.signal(answer.pid, signal.SIGKILL)  # An exception cut the wait for it short.
 
     def signal(self, pid: int, number: int) -> None:
-        with contextlib.suppress(ConnectionError):
-            self.channel.send(SignalRank(pid, number))
+        self._send(SignalRank(pid, number))
 
     def poll(self) -> bool:
         """Read what has arrived, noting the ranks that ended. Raises if the fork server is gone."""
@@ -110,10 +120,9 @@ class ForkServer:
                 self.channel.inbox.remove(message)
         return True
 
-    def _ask(self, message: Message, descriptors: Sequence[int] = ()) -> Message:
-        with contextlib.suppress(ConnectionError):  # Waiting for the answer finds out why.
+    def _send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        with contextlib.suppress(ConnectionError):  # Waiting for an answer finds out why.
             self.channel.send(message, descriptors)
-        return self._answer(self._patience)
 
     def _answer(self, seconds: float) -> Message:
         deadline = time.monotonic() + seconds
@@ -123,7 +132,7 @@ class ForkServer:
             else:
                 self._process.send_signal(DUMP_STACKS)
                 time.sleep(0.2)
-                self._process.kill()
+                self._process.terminate()
                 raise self._failure(f"hung for {seconds:g} s")
         return self.channel.inbox.popleft()
 
@@ -134,10 +143,10 @@ class ForkServer:
         )
 
     def close(self) -> None:
-        self._process.send_signal(signal.SIGTERM)
+        self._process.terminate()
         self.channel.close()
         try:
-            self._process.wait(5)
+            self._process.wait(30)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

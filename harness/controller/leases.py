@@ -53,9 +53,11 @@ class Lease:
         # Two locks on one file would wait for each other.
         devices = [name + "+" * devices[:index].count(name) for index, name in enumerate(devices)]
         # A turnstile per device, taken in order: runs that share no device never block each other.
-        self._turnstiles = [_Lock(f"turn-{name}") for name in sorted(devices)]
-        self._locks = [_Lock(name) for name in devices]
+        self._turnstiles: list[_Lock] = []
+        self._locks: list[_Lock] = []
         try:
+            self._turnstiles += (_Lock(f"turn-{name}") for name in sorted(devices))
+            self._locks += map(_Lock, devices)
             self._acquire(count, waiting)
         except BaseException:
             self.close()

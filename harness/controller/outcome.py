@@ -38,3 +38,5 @@ class Outcome:
     """Why the ranks had to be replaced although nothing failed."""
     fatal: bool = False
     """Ranks cannot start at all, or a node is lost, so there is no point in going on."""
+    bad_input: str = ""
+    """What the case has shown to be wrong with a file of the user's. That stops the run too."""

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from fsdp_conformance.harness.controller.diagnosis import with_memory_fault
+from fsdp_conformance.harness.controller.diagnosis import with_exhaustion, with_memory_fault
 from fsdp_conformance.harness.controller.fork_server import ForkServer, ForkServerError
 from fsdp_conformance.harness.controller.leases import Lease
 from fsdp_conformance.harness.controller.outcome import Outcome
@@ -70,6 +70,9 @@ class Pool:
         except ForkServerError as error:
             self.close()
             return stopped_by(error)
+        except BaseException:  # Such as a plugin's timeout. The ranks may still be in this case.
+            self.close()
+            raise
 
     def _shortage(self, shares: list[list[int]]) -> Outcome | None:
         targets = [self._target, *(node.target for node in self._nodes)]
@@ -135,7 +138,7 @@ class Pool:
         outcome = replace(outcome, output=_take_output(ranks), done=done, replaced=_caveat(ranks))
         if outcome.status in FAULTS:
             stderr = {each.number: outcome.output.get(_title("stderr", each), "") for each in ranks}
-            outcome = with_memory_fault(outcome, ranks, stderr)
+            outcome = with_exhaustion(with_memory_fault(outcome, ranks, stderr), ranks, stderr)
         # A GPU is of no more use to a process after a memory fault.
         if outcome.status == Status.FAILED and not (outcome.memory_fault or self._isolate):
             watchdog.recover()
@@ -146,7 +149,7 @@ class Pool:
 
     def _stop_ranks(self) -> None:
         ranks, self._ranks = self._ranks, None
-        if ranks:
+        if ranks is not None:
             ranks.close()
 
     def close(self) -> None:

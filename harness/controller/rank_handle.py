@@ -76,26 +76,37 @@ class RankHandle(ABC):
     def ask_for_stacks(self) -> None: ...
 
 
-def _memory_file(name: str) -> int:
+def _memory_file(name: str, owner: contextlib.ExitStack) -> int:
     descriptor = os.memfd_create(name)
+    owner.callback(os.close, descriptor)
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
     return descriptor
+
+
+def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> Pipe:
+    pipe = Pipe()
+    reader.callback(os.close, pipe.descriptor)
+    writer.callback(os.close, pipe.rank_end)
+    return pipe
 
 
 class LocalRank(RankHandle):
     def __init__(self, server: ForkServer, order: Fork) -> None:
         self._server = server
-        self._collectives, self._stacks = _memory_file("collectives"), _memory_file("stacks")
-        super().__init__(order.rank)
-        ours, theirs = socket.socketpair()
-        self.channel = Channel(ours)
-        self.pipes = self.stdout, self.stderr = Pipe(), Pipe()
-        ends = (theirs.detach(), self.pipes[0].rank_end, self.pipes[1].rank_end)
-        try:
+        with contextlib.ExitStack() as kept, contextlib.ExitStack() as handed_over:
+            self._collectives = _memory_file("collectives", kept)
+            self._stacks = _memory_file("stacks", kept)
+            super().__init__(order.rank)
+            ours, theirs = socket.socketpair()
+            self.channel = Channel(kept.enter_context(ours))
+            handed_over.enter_context(theirs)
+            self.pipes = self.stdout, self.stderr = (
+                _pipe(kept, handed_over),
+                _pipe(kept, handed_over),
+            )
+            ends = (theirs.fileno(), self.pipes[0].rank_end, self.pipes[1].rank_end)
             self._pid = server.fork(order, RankFiles(*ends, self._collectives, self._stacks))
-        finally:
-            for descriptor in ends:
-                os.close(descriptor)
+            self._files = kept.pop_all()
 
     def begin(self) -> None:
         super().begin()
@@ -133,7 +144,4 @@ class LocalRank(RankHandle):
 
     def close(self) -> None:
         self._server.exits.pop(self._pid, None)
-        self.channel.close()
-        outputs = (pipe.descriptor for pipe in self.pipes)
-        for descriptor in (*outputs, self._collectives, self._stacks):
-            os.close(descriptor)
+        self._files.close()

@@ -87,15 +87,14 @@ class RankSet(list[RankHandle]):
 
     def close(self) -> None:
         """Kill the ranks. They hold nothing worth a teardown, and a teardown can hang."""
-        for node in self._nodes:
-            self._poller.unregister(node.channel.fileno())
-        for rank in self._local:
-            rank.kill()
-        with contextlib.suppress(ForkServerError):
+        with contextlib.ExitStack() as afterwards:
+            for node in self._nodes:
+                self._poller.unregister(node.channel.fileno())
+                afterwards.callback(node.clear)
+            afterwards.callback(shutil.rmtree, self._directory, ignore_errors=True)
+            for rank in self._local:
+                rank.kill()
+                afterwards.callback(rank.close)
             # A device is free only once its process is gone.
-            self.listen_until(lambda: all(rank.exit_code is not None for rank in self._local), 30)
-        for rank in self._local:
-            rank.close()
-        shutil.rmtree(self._directory, ignore_errors=True)
-        for node in self._nodes:
-            node.clear()
+            with contextlib.suppress(ForkServerError):
+                self.listen_until(lambda: all(r.exit_code is not None for r in self._local), 30)

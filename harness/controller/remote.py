@@ -41,6 +41,7 @@ class RemoteNode:
         self.ranks: dict[int, RemoteRank] = {}
         self._link = link
         self._lost = ""
+        self._owes_answer = False
 
     def send(self, message: Message) -> None:
         with contextlib.suppress(ConnectionError):
@@ -62,11 +63,22 @@ class RemoteNode:
         return True
 
     def _ask(self, message: Message) -> Message:
-        """There is no deadline, since the node may wait for its devices. The link has one."""
+        self._catch_up()
+        self._owes_answer = True
         self.send(message)
+        return self._answer()
+
+    def _catch_up(self) -> None:
+        """Drop the answer for which an exception has cut the wait short, and all before it."""
+        if self._owes_answer:
+            self._answer()
+
+    def _answer(self) -> Message:
+        """There is no deadline, since the node may wait for its devices. The link has one."""
         while self._lost or not self.channel.inbox:
             if self._lost or select.select([self.channel], [], [])[0]:
                 self.poll()
+        self._owes_answer = False
         return self.channel.inbox.popleft()
 
     @cached_property
@@ -77,6 +89,7 @@ class RemoteNode:
         return hello.target
 
     def start_ranks(self, start: StartRanks) -> list[RemoteRank]:
+        self._catch_up()
         self.ranks = {number: RemoteRank(number, self) for number in start.ranks}
         self._ask(start)
         return list(self.ranks.values())

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
-from fsdp_conformance.harness.plugin import suite_files
+from fsdp_conformance.harness.plugin import gate, suite_files
 from fsdp_conformance.harness.plugin.collection import Collection, no_implementation
 from fsdp_conformance.harness.plugin.options import add_options, read_settings
 from fsdp_conformance.harness.protocol.launch import MARK
@@ -27,9 +27,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add_options(parser)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    gate.set_earlier_files_aside(early_config, early_config.known_args_namespace)
+
+
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
-    """Under torchrun, one process on each node takes part, and only the first node's writes."""
+    gate.set_earlier_files_aside(config, config.option)  # A conftest may have loaded this plugin.
+    _join_torchrun(config)
+    return gate.exit_code(config, (yield))
+
+
+def _join_torchrun(config: pytest.Config) -> None:
+    """One process on each node takes part, and only the first node's writes."""
     is_rank = config.pluginmanager.has_plugin("fsdp-worker")
     if os.environ.get(MARK) and not is_rank and (launch := read_settings(config).launch):
         if launch.nodes > 1 and config.getoption("numprocesses", None):
@@ -39,7 +50,6 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         die_with_parent(os.getppid(), signal.SIGTERM)
         if launch.node:
             config.option.xmlpath = None
-    return (yield)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -61,11 +71,19 @@ def pytest_configure(config: pytest.Config) -> None:
     elif settings.impl:
         from fsdp_conformance.harness.plugin.recorder import Recorder
         from fsdp_conformance.harness.plugin.runner import Runner
+        from fsdp_conformance.harness.plugin.xdist_workers import XdistWorkers
 
+        config.pluginmanager.register(XdistWorkers(collection), "fsdp-xdist-workers")
         config.pluginmanager.register(Runner(config, _session(config), collection), "fsdp-runner")
         if not hasattr(config, "workerinput"):
             recorder = Recorder(config, _session(config), collection)
             config.pluginmanager.register(recorder, "fsdp-recorder")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
+    yield
+    gate.put_earlier_files_back(session.config, exitstatus)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -96,13 +114,19 @@ def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Col
     return pytest.Dir.from_parent(parent, path=path) if suite_files.is_home(path) else None
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_pycollect_makemodule(
-    module_path: Path, parent: pytest.Collector
-) -> pytest.Module | None:
-    if suite_files.is_home(module_path.parent):
-        return suite_files.SuiteModule.from_parent(parent, path=module_path)
-    return None
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    in_suite = suite_files.is_home(collection_path.parent)
+    return (in_suite and not suite_files.has_clauses(collection_path)) or None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collect_file(
+    file_path: Path, parent: pytest.Collector
+) -> Generator[None, list[pytest.Collector], list[pytest.Collector]]:
+    found = yield
+    if suite_files.is_home(file_path.parent):
+        return [suite_files.SuiteModule.from_parent(parent, path=file_path)]
+    return found
 
 
 @pytest.fixture

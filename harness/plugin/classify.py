@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from fsdp_conformance.harness.controller.outcome import Outcome
 from fsdp_conformance.harness.plugin.snapshots import disagreement
-from fsdp_conformance.harness.report.deviations import Deviation
+from fsdp_conformance.harness.report.deviations import Deviation, DeviationError
 from fsdp_conformance.harness.spec.clauses import Level
 from fsdp_conformance.harness.spec.status import FAULTS, Status
 
@@ -63,14 +63,21 @@ def _deviations(seen: Outcome, expected: Expectation) -> Outcome:
         summary = f"passed, but {first.place} expects it to fail: {first.reason}"
         advice = "Remove that entry, or narrow it."
         return replace(seen, status=Status.UNEXPECTED_PASS, summary=summary, details=advice)
-    for entry in expected.deviations:
-        explained = any(entry.explains(seen.status, each) for each in (seen.summary, *seen.others))
-        if explained or (seen.memory_fault and entry.expects_memory_fault()):
-            reason = entry.reason + (f" ({entry.link})" if entry.link else "")
-            known = replace(seen, status=Status.KNOWN_DEVIATION, refused=False)
-            return replace(known, summary=reason, details=seen.summary)
+    try:
+        entry = next((each for each in expected.deviations if _explains(each, seen)), None)
+    except DeviationError as error:
+        return replace(seen, bad_input=str(error))
+    if entry:
+        reason = entry.reason + (f" ({entry.link})" if entry.link else "")
+        known = replace(seen, status=Status.KNOWN_DEVIATION, refused=False)
+        return replace(known, summary=reason, details=seen.summary)
     hint = f"{first.place} expects this case to fail in another way."
     return replace(seen, details=f"{seen.details}\n\n{hint}")
+
+
+def _explains(entry: Deviation, seen: Outcome) -> bool:
+    explained = any(entry.explains(seen.status, each) for each in (seen.summary, *seen.others))
+    return explained or (seen.memory_fault and entry.expects_memory_fault())
 
 
 def _xfail(seen: Outcome, expected: Expectation) -> Outcome:

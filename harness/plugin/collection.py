@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import sys
 from collections.abc import Generator, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,13 +13,15 @@ import pytest
 from fsdp_conformance.harness.plugin.basics import BASICS, rank_among_basics
 from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.options import MOST_RANKS, Settings
-from fsdp_conformance.harness.protocol.codec import decode, encode
 from fsdp_conformance.harness.report.selection import Selection
 from fsdp_conformance.harness.spec.clauses import catalogue
 
 USAGE_ERROR = "fsdp_usage_error"
-SELECTION = "fsdp_selection"
-"""Keys of what an xdist worker hands to the controller."""
+"""The key under which an xdist worker hands one to the controller."""
+_NO_ASSERTIONS = (
+    "Python runs without assertions, so a faulty library could pass: "
+    "unset PYTHONOPTIMIZE, and leave out -O"
+)
 
 
 class Collection:
@@ -74,8 +77,11 @@ class Collection:
                 self._problems += map(self._no_match, filter(self._misses, self._settings.clauses))
             config.hook.pytest_deselected(items=[item for item in items if not self._wanted(item)])
             items[:] = filter(self._wanted, items)
-        if not self._settings.impl and any(isinstance(item, Case) for item in items):
+        has_cases = any(isinstance(item, Case) for item in items)
+        if not self._settings.impl and has_cases:
             self._problems.append(no_implementation("tests that take fsdp_world"))
+        if sys.flags.optimize and (has_cases or self._settings.demanded):
+            self._problems.insert(0, _NO_ASSERTIONS)
         if self._problems:
             items.clear()
             if not hasattr(config, "workeroutput"):
@@ -113,16 +119,12 @@ class Collection:
             else [],
             broken=bool(session.testsfailed),
         )
-        if hasattr(session.config, "workeroutput"):
-            session.config.workeroutput[SELECTION] = encode(self.selection)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         output = getattr(node, "workeroutput", {})
         if USAGE_ERROR in output:
             raise pytest.UsageError(output[USAGE_ERROR])
-        if SELECTION in output:
-            self.selection = decode(output[SELECTION], Selection)
 
 
 def _order(case: Case) -> tuple[bool, int, int]:

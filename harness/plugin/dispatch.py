@@ -20,6 +20,7 @@ from fsdp_conformance.harness.plugin.terminal import lend_terminal
 from fsdp_conformance.harness.protocol.messages.ranks import Run
 from fsdp_conformance.harness.protocol.processes import item_key
 from fsdp_conformance.harness.search.engine import PLAN, Plan, Search
+from fsdp_conformance.harness.spec import exhaustion
 from fsdp_conformance.harness.spec.status import Status
 
 REFUSED_FIXTURES = frozenset(
@@ -79,9 +80,13 @@ class Dispatcher:
                 if self._folders.problem and case.size > 1:
                     return Outcome(Status.NOT_RUN, self._folders.problem)
                 shared = self._folders.new(case.name)
+            outcome = pool.run(Run(item_key(case.test), case.case_id, shared, example), case.size)
         except ForkServerError as error:
             return stopped_by(error)
-        outcome = pool.run(Run(item_key(case.test), case.case_id, shared, example), case.size)
+        except OSError as error:
+            if not (advice := exhaustion.advice(str(error))):
+                raise
+            return Outcome(Status.ERROR, f"pytest's process cannot run the case: {error}", advice)
         if example and shared:
             shutil.rmtree(shared, ignore_errors=True)  # A search would leave thousands.
         return outcome

@@ -9,6 +9,7 @@ from fsdp_conformance.harness.controller.outcome import Outcome
 from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.session import Session
 from fsdp_conformance.harness.protocol.target import SHARE
+from fsdp_conformance.harness.report.text import inert
 
 
 def failure_text(case: Case, outcome: Outcome, session: Session) -> str:
@@ -16,7 +17,7 @@ def failure_text(case: Case, outcome: Outcome, session: Session) -> str:
     if clause := case.clause:
         parts.append(f"Clause {clause.id} ({clause.level}): {clause.text}")
     parts += [outcome.details.strip(), f"To run this case alone:\n  {command_for(case, session)}"]
-    return "\n\n".join(filter(None, parts))
+    return inert("\n\n".join(filter(None, parts)))
 
 
 def command_for(case: Case, session: Session) -> str:

@@ -39,6 +39,7 @@ from fsdp_conformance.harness.protocol.messages.ranks import (
     ToRank,
 )
 from fsdp_conformance.harness.protocol.processes import item_key
+from fsdp_conformance.harness.report.text import inert
 
 _TICK = 0.02
 _NO_TERMINAL = Terminal(False, "only the first node's ranks can have the terminal")
@@ -88,7 +89,7 @@ class NodeAgent:
             self._serve()
         except ForkServerError as error:
             self._farewell = Goodbye(str(error))
-            pytest.exit(str(error), pytest.ExitCode.INTERNAL_ERROR)
+            pytest.exit(inert(str(error)), pytest.ExitCode.INTERNAL_ERROR)
 
     def _empty(self) -> None:
         assert self._link
@@ -137,7 +138,7 @@ class NodeAgent:
                 self._stacks.pop(number, None)
                 self._serving[number].ask_for_stacks()
             case Goodbye(reason, code):
-                pytest.exit(reason, code)
+                pytest.exit(inert(reason), code)
 
     def _start_ranks(self, start: StartRanks) -> None:
         target = self._session.hello.target

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import math
 import os
@@ -84,15 +85,16 @@ class Settings:
 class _Reader:
     """Takes each option from the command line, or else from the ini file."""
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, parsed: argparse.Namespace) -> None:
         self._config = config
+        self._parsed = parsed
 
     def given(self, name: str) -> bool:
-        return self._config.getoption(_key(name)) is not None
+        return getattr(self._parsed, _key(name), None) is not None
 
     def raw(self, name: str) -> Any:
         if self.given(name):
-            return self._config.getoption(_key(name))
+            return getattr(self._parsed, _key(name))
         try:
             return self._config.getini(_key(name))
         except (TypeError, ValueError) as error:
@@ -136,7 +138,7 @@ def _count(what: str, text: str) -> int:
 
 
 def read_settings(config: pytest.Config) -> Settings:
-    read = _Reader(config)
+    read = _Reader(config, config.option)
     impl = read.text("impl")
     if impl and impl.rpartition(":")[0].endswith(".py") and not read.given("impl"):
         impl = str(read.path("impl"))
@@ -182,6 +184,20 @@ def read_settings(config: pytest.Config) -> Settings:
             "--fsdp-node-timeout", read.text("node-timeout") or "30", float, 2, 1e6, "2 s or more"
         ),
     )
+
+
+def read_paths(config: pytest.Config, parsed: argparse.Namespace, *names: str) -> list[Path]:
+    """Those that can be read, even if other options cannot."""
+    paths = []
+    for name in names:
+        with contextlib.suppress(pytest.UsageError):
+            paths.append(_Reader(config, parsed).path(name))
+    return [path for path in paths if path]
+
+
+def junit_path(parsed: argparse.Namespace) -> Path | None:
+    text = getattr(parsed, "xmlpath", None)
+    return Path(os.path.expanduser(os.path.expandvars(text))) if text else None
 
 
 def require_writable(option: str, path: Path) -> None:

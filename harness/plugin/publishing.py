@@ -7,16 +7,17 @@ from pathlib import Path
 
 import pytest
 
+from fsdp_conformance.harness.plugin.earlier_files import EarlierFiles
 from fsdp_conformance.harness.plugin.options import Settings, require_writable
 from fsdp_conformance.harness.report import markdown
 from fsdp_conformance.harness.report.files import replace_file
 from fsdp_conformance.harness.report.html import page
 from fsdp_conformance.harness.report.model import Report
+from fsdp_conformance.harness.spec.status import GapKind
 
 
-def check_paths(settings: Settings, junit: str | None) -> None:
+def check_paths(settings: Settings, xml: Path | None) -> None:
     taken = {settings.expect.resolve(): "--fsdp-expect"} if settings.expect else {}
-    xml = Path(os.path.expandvars(junit)).expanduser() if junit else None
     outputs = {"--fsdp-report": settings.report, "--fsdp-html": settings.html, "--junitxml": xml}
     for option, path in outputs.items():
         if path:
@@ -25,14 +26,20 @@ def check_paths(settings: Settings, junit: str | None) -> None:
                 raise pytest.UsageError(f"{option}: {path} is also the file of {other}")
 
 
-def publish(report: Report, settings: Settings) -> tuple[list[str], list[str]]:
+def publish(
+    report: Report, settings: Settings, earlier: EarlierFiles
+) -> tuple[list[str], list[str]]:
     """Write each file, even if another fails. Returns what to say, and what went wrong."""
     notes, problems = [], []
+    finished = report.cases and all(gap.kind != GapKind.ACCIDENT for gap in report.gaps)
     for what, path in (("report", settings.report), ("page", settings.html)):
         try:
             if path:
-                replace_file(path, report.as_json() if what == "report" else page.render(report))
+                text = report.as_json() if what == "report" else page.render(report)
+                replace_file(path, text, like=earlier.find(path))
                 notes.append(f"{what}: {path}")
+                if finished:
+                    earlier.discard(path)
         except OSError as error:
             problems.append(f"cannot write the {what} {path}: {error}")
     summary = os.environ.get("GITHUB_STEP_SUMMARY")

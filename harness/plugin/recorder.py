@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import platform
+import shlex
 import signal
 import threading
 from collections.abc import Generator
+from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any, NoReturn
 
@@ -14,10 +17,14 @@ import pytest
 from fsdp_conformance.harness.plugin import publishing, records, snapshots
 from fsdp_conformance.harness.plugin.basics import first_failure_only
 from fsdp_conformance.harness.plugin.collection import Collection
+from fsdp_conformance.harness.plugin.earlier_files import EarlierFiles
+from fsdp_conformance.harness.plugin.gate import VERDICT
+from fsdp_conformance.harness.plugin.options import junit_path
 from fsdp_conformance.harness.plugin.session import Session
 from fsdp_conformance.harness.report import summary
 from fsdp_conformance.harness.report.deviations import unmatched
-from fsdp_conformance.harness.report.model import CaseRecord, Environment, Gap, Report
+from fsdp_conformance.harness.report.model import CaseRecord, Environment, Gap, Report, RunRecord
+from fsdp_conformance.harness.report.text import inert, printable
 from fsdp_conformance.harness.report.verdict import gaps, judge
 from fsdp_conformance.harness.spec.clauses import SPEC_VERSION, Level
 from fsdp_conformance.harness.spec.status import FAULTS, IDLE, GapKind, Status, Verdict
@@ -43,26 +50,31 @@ class Recorder:
         self._snapshots: list[snapshots.Snapshot] = []
         self._replacements: dict[str, list[str]] = {}
         self._starts = 0
+        self._started = _now()
+        self._bad_input = False
         self._report: Report | None = None
         self._fatal: list[Gap] = []
         self._notes: list[str] = []
         self._problems: list[str] = []
 
     def pytest_sessionstart(self) -> None:
-        publishing.check_paths(self._settings, self._config.getoption("xmlpath", None))
+        publishing.check_paths(self._settings, junit_path(self._config.option))
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, _interrupt)
             self._config.add_cleanup(_restore_sigterm)
 
     def pytest_report_header(self) -> list[str]:
-        return summary.header(self._session.hello.implementation, self._environment())
+        return [
+            *map(printable, summary.header(self._session.hello.implementation, self._environment()))
+        ]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if case := records.record_in(report):
             self._record(case)
             notes = records.notes_in(report)
             self._fatal += [Gap(GapKind.ACCIDENT, notes.fatal)] if notes.fatal else []
+            self._bad_input |= notes.bad_input
             self._starts += notes.starts
             self._snapshots += notes.snapshots
             if notes.replaced:
@@ -109,12 +121,17 @@ class Recorder:
         expected = self._settings.demanded or self._collection.selection.chosen
         self._report = report = self._build(exitstatus == pytest.ExitCode.INTERRUPTED)
         if expected:  # Or a run of other tests would replace the report that the ini file names.
-            notes, problems = publishing.publish(report, self._settings)
+            notes, problems = publishing.publish(
+                report, self._settings, EarlierFiles.of(self._config)
+            )
+            self._config.stash[VERDICT] = report.verdict
             self._notes += notes
             self._problems += problems
         if self._settings.require_conformant:
             session.exitstatus = exitstatus = self._follow_verdict(report, exitstatus, session)
-        if exitstatus == pytest.ExitCode.OK and self._problems:
+        if self._bad_input:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        elif exitstatus == pytest.ExitCode.OK and self._problems:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         elif exitstatus == pytest.ExitCode.OK and expected and _none_ran(report):
             self._problems.append("no case ran on the ranks, so this run shows nothing")
@@ -157,9 +174,9 @@ class Recorder:
         terminalreporter.section("FSDP conformance")
         remarks = summary.wrapped(summary.remarks(report))
         for line in (*summary.table(report), *remarks, *self._notes):
-            terminalreporter.line(line)
+            terminalreporter.line(inert(line))
         for line in (*self._problems, *advice):
-            terminalreporter.line(line, red=True)
+            terminalreporter.line(inert(line), red=True)
         colours = {Verdict.CONFORMANT: "green", Verdict.NOT_CONFORMANT: "red"}
         colour = colours.get(report.verdict, "yellow")
         terminalreporter.line(summary.verdict_line(report), bold=True, **{colour: True})
@@ -177,10 +194,19 @@ class Recorder:
             gaps=missing,
             implementation=self._session.hello.implementation,
             environment=self._environment(),
+            runs=[RunRecord(self._started, _now(), self._options())],
             deviations=[entry.record() for entry in self._session.deviations],
             unmatched_deviations=unmatched(self._session.deviations, selection, sizes),
             cases=cases,
         )
+
+    def _options(self) -> list[str]:
+        added = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+        return [
+            *self._config.getini("addopts"),
+            *added,
+            *map(str, self._config.invocation_params.args),
+        ]
 
     def _environment(self) -> Environment:
         hello = self._session.hello
@@ -200,6 +226,10 @@ class Recorder:
             auto_device=self._settings.device == "auto",
             device_plugin=hello.target.plugin,
         )
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def _none_ran(report: Report) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import pytest
@@ -17,12 +17,14 @@ from fsdp_conformance.harness.report.model import CaseRecord, Measurement
 class RunNotes:
     """What a case adds to the summary of the run."""
 
-    snapshots: list[Snapshot]
-    starts: int
+    snapshots: list[Snapshot] = field(default_factory=list)
+    starts: int = 0
     """How often ranks were started for it."""
-    replaced: str
-    fatal: str
+    replaced: str = ""
+    fatal: str = ""
     """Why the run must stop."""
+    bad_input: bool = False
+    """The reason lies in a file of the user's."""
 
 
 def of_case(case: Case, outcome: Outcome, seconds: float, command: str) -> CaseRecord:

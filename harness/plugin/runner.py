@@ -23,7 +23,9 @@ from fsdp_conformance.harness.plugin.failure_text import command_for, failure_te
 from fsdp_conformance.harness.plugin.records import RunNotes
 from fsdp_conformance.harness.plugin.session import Session
 from fsdp_conformance.harness.protocol.processes import die_with_parent
+from fsdp_conformance.harness.report.text import inert, printable
 from fsdp_conformance.harness.spec.status import IDLE, RED, Status
+from fsdp_conformance.harness.spec.warning_filters import without_errors
 
 _OUTCOME: pytest.StashKey[Outcome] = pytest.StashKey()
 
@@ -40,6 +42,7 @@ class Runner:
         self._starts_reported = 0
 
     @pytest.hookimpl(tryfirst=True)
+    @without_errors()
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         if hasattr(self._config, "workerinput"):
             die_with_parent(os.getppid())  # Or a killed controller would leave ranks running.
@@ -69,17 +72,18 @@ class Runner:
         if not isinstance(item, Case) and self._session.hello.target.devices:
             self._dispatcher.release()  # Devices are not held through a test that needs none.
 
+    @without_errors()
     def _run(self, case: Case) -> None:
         expected = self._expected(case)
         case.stash[_OUTCOME] = outcome = classify(self._dispatcher.run(case), expected)
         rank_output.pass_on(case, outcome)
-        if outcome.fatal:
-            case.session.shouldfail = f"stopping, since {_first_line(outcome)}"
+        if reason := _why_stop(outcome):
+            case.session.shouldfail = f"stopping, since {printable(reason)}"
         if outcome.status in IDLE:
-            raise pytest.skip.Exception(outcome.summary)
+            raise pytest.skip.Exception(inert(outcome.summary))
         if outcome.status == Status.KNOWN_DEVIATION:
             reason = expected.xfail.reason if expected.xfail else ""
-            raise pytest.xfail.Exception(reason or outcome.summary)
+            raise pytest.xfail.Exception(inert(reason or outcome.summary))
         if outcome.status in RED:
             raise CaseFailed(failure_text(case, outcome, self._session))
 
@@ -102,7 +106,7 @@ class Runner:
         if isinstance(item, Case) and (
             call.when == "call" or (call.when == "setup" and call.excinfo)
         ):
-            self._record(item, _outcome_of(item, report), report)
+            self._record(item, _outcome_of(item, report, call), report)
             call.excinfo = None  # --pdb has stopped on the rank; here there is nothing to see.
         return report
 
@@ -115,7 +119,8 @@ class Runner:
             snapshots.taken(outcome.done) if passed else [],
             self._dispatcher.starts - self._starts_reported,
             outcome.replaced,
-            _first_line(outcome) if outcome.fatal else "",
+            _why_stop(outcome),
+            bool(outcome.bad_input),
         )
         self._starts_reported = self._dispatcher.starts
         records.attach(report, record, notes)
@@ -132,14 +137,18 @@ def _xfail(case: Case) -> Xfail | None:
     return Xfail(mark.reason, mark.strict, mark.raises is None or issubclass(CaseFailed, named))
 
 
-def _outcome_of(case: Case, report: pytest.TestReport) -> Outcome:
+def _outcome_of(case: Case, report: pytest.TestReport, call: pytest.CallInfo[None]) -> Outcome:
     """That of the ranks, unless the case ended in pytest's own process."""
     outcome = case.stash.get(_OUTCOME, None)
     if outcome:
         del case.stash[_OUTCOME]  # It holds the ranks' output, and a plugin may run the case again.
     if outcome and outcome.status in IDLE:
         reason = f"{outcome.status}: " * (outcome.status != Status.SKIPPED) + outcome.summary
-        report.longrepr = (str(case.path), (case.location[1] or 0) + 1, reason)
+        report.longrepr = (str(case.path), (case.location[1] or 0) + 1, inert(reason))
+    ours = (CaseFailed, pytest.skip.Exception, pytest.xfail.Exception)
+    if call.excinfo and not call.excinfo.errisinstance(ours):
+        summary = f"the case was cut short in pytest's own process: {call.excinfo.exconly()}"
+        return Outcome(Status.ERROR, summary, report.longreprtext)
     if outcome and not (outcome.status == Status.PASSED and report.failed):
         return outcome
     if report.skipped:
@@ -148,8 +157,8 @@ def _outcome_of(case: Case, report: pytest.TestReport) -> Outcome:
     return Outcome(Status.ERROR, report.longreprtext)
 
 
-def _first_line(outcome: Outcome) -> str:
-    return outcome.summary.partition("\n")[0]
+def _why_stop(outcome: Outcome) -> str:
+    return outcome.summary.partition("\n")[0] if outcome.fatal else outcome.bad_input
 
 
 def _dismiss(node: RemoteNode, session: pytest.Session) -> None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import sys
-import tempfile
-import uuid
 from functools import cached_property
 from pathlib import Path
 
@@ -19,7 +17,9 @@ from fsdp_conformance.harness.protocol.messages.fork_server import Hello, Start
 from fsdp_conformance.harness.protocol.target import SIM
 from fsdp_conformance.harness.report.deviation_files import load_deviations
 from fsdp_conformance.harness.report.deviations import Deviation, DeviationError
+from fsdp_conformance.harness.report.text import inert
 from fsdp_conformance.harness.search.space import Conditions, conditions_for
+from fsdp_conformance.harness.spec.warning_filters import without_errors
 
 
 class Session:
@@ -42,7 +42,6 @@ class Session:
             debug_rank=settings.debug_rank,
             args=[str(arg) for arg in invocation.args],
             sys_path=[str(entry) for entry in sys.path],
-            scratch=str(Path(tempfile.gettempdir(), f"fsdp-conformance-{uuid.uuid4().hex}")),
             share_devices=settings.share_devices,
             caching_allocator=settings.caching_allocator,
         )
@@ -56,9 +55,10 @@ class Session:
         try:
             return self.fork_server.hello(self.say)
         except ForkServerError as error:
-            raise pytest.UsageError(str(error)) from error
+            raise pytest.UsageError(inert(str(error))) from error
 
     @cached_property
+    @without_errors()
     def deviations(self) -> list[Deviation]:
         """The entries that hold for this library's version on this device."""
         hello = self.hello
@@ -71,9 +71,10 @@ class Session:
                 if entry.holds_for(hello.lineage, hello.implementation.version, hello.target.device)
             ]
         except DeviationError as error:
-            raise pytest.UsageError(str(error)) from error
+            raise pytest.UsageError(inert(str(error))) from error
 
     @cached_property
+    @without_errors()
     def links(self) -> dict[str, Link]:
         """By name: from the first node to all others, or from another to the first."""
         settings, launch = self.settings, self.settings.launch
@@ -99,6 +100,7 @@ class Session:
 
     def say(self, text: str) -> None:
         """Tell the user at once what the run is waiting for."""
+        text = inert(text)
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         if capture is None:
             print(f"fsdp: {text}", file=sys.stderr, flush=True)

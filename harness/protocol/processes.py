@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pytest
@@ -49,3 +50,9 @@ def item_key(item: pytest.Item) -> str:
     """A name for a test that does not depend on how pytest was called."""
     inside = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
     return "::".join([str(item.path), *inside, item.name])
+
+
+def with_options(arguments: Sequence[str], *options: str) -> list[str]:
+    """pytest's command line with these as its last options, which win over the others."""
+    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    return [*arguments[:cut], *options, *arguments[cut:]]

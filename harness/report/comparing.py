@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from fsdp_conformance.harness.report.markdown import score
 from fsdp_conformance.harness.report.model import Report
-from fsdp_conformance.harness.report.summary import printable
+from fsdp_conformance.harness.report.text import printable
 from fsdp_conformance.harness.spec.clauses import area_order
 from fsdp_conformance.harness.spec.status import FAULTS, Status
 

@@ -6,20 +6,25 @@ import codecs
 import difflib
 import re
 import tomllib
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_type_hints
 
 import msgspec
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 
 from fsdp_conformance.harness.report.deviations import Deviation, DeviationError
 from fsdp_conformance.harness.spec.scenario_features import ScenarioFeature
 from fsdp_conformance.harness.spec.status import FAULTS
 
 FORMAT = 1
+LARGEST = 2 << 20
+"""Bytes."""
 _HEADER = re.compile(r"""\s*\[\[\s*["']?deviation["']?\s*\]\]""")
-_TYPES = {key: hint for key, hint in get_type_hints(Deviation).items() if key != "place"}
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
+"""The parser's time and memory grow with the square of a dotted key's length."""
+_TYPES = {k: t for k, t in get_type_hints(Deviation).items() if k not in ("place", "message_place")}
 _TEXTS = "text in quotes, or a list of them"
 _WANTED = {
     str: "text in quotes",
@@ -31,20 +36,16 @@ _WANTED = {
 
 def load_deviations(path: Path) -> list[Deviation]:
     text = _read(path)
-    try:
-        document = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        found = re.search(r"at line (\d+)", str(error))
-        line = found[1] if found else text.rstrip("\n").count("\n") + 1
-        raise DeviationError(f"{path}:{line}: not valid TOML: {error}") from None
-    lines = text.split("\n")
+    document, lines = _parse(text, path), text.split("\n")
     if (version := document.pop("format", FORMAT)) != FORMAT:
-        problem = f"format {version!r} is not known to this release, which reads format {FORMAT}"
+        problem = (
+            f"format {_shown(version)} is not known to this release, which reads format {FORMAT}"
+        )
         raise DeviationError(f"{path}:{_line_of(lines, 'format')}: {problem}")
     tables = document.pop("deviation", [])
     if document or not (isinstance(tables, list) and all(isinstance(t, dict) for t in tables)):
         key = next(iter(document), "deviation")
-        problem = f"unexpected `{key}`: each entry starts with the line [[deviation]]"
+        problem = f"unexpected `{key[:80]}`: each entry starts with the line [[deviation]]"
         raise DeviationError(f"{path}:{_line_of(lines, key)}: {problem}")
     starts = [number for number, line in enumerate(lines, 1) if _HEADER.match(line)]
     if len(starts) != len(tables):  # Inline tables, or a header quoted inside a string.
@@ -52,11 +53,41 @@ def load_deviations(path: Path) -> list[Deviation]:
     return [_entry(table, path, lines, start) for table, start in zip(tables, starts, strict=True)]
 
 
+def _parse(text: str, path: Path) -> dict[str, Any]:
+    if deep := _DEEP_KEY.search(text):
+        position, problem = deep.start(), "a key has over 100 parts"
+    else:
+        try:
+            return tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            found = re.search(r"at line (\d+)", str(error))
+            line = found[1] if found else text.rstrip("\n").count("\n") + 1
+            raise DeviationError(f"{path}:{line}: not valid TOML: {error}") from None
+        except (RecursionError, ValueError) as error:  # Only the parser's frames tell where.
+            frames = [frame.f_locals for frame, _ in traceback.walk_tb(error.__traceback__)]
+            position = max(each.get("pos", 0) for each in frames)
+            nested = isinstance(error, RecursionError)
+            problem = "values are nested too deeply" if nested else "a number has too many digits"
+    line = text.count("\n", 0, position) + 1
+    raise DeviationError(f"{path}:{line}: {problem}")
+
+
+def _shown(value: object) -> str:
+    try:
+        text = repr(value)
+    except (RecursionError, ValueError):
+        return "a value of this size"
+    return text if len(text) <= 200 else f"{text[:200]}…"
+
+
 def _read(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(LARGEST + 1)
     except OSError as error:
         raise DeviationError(f"cannot read the known deviations {path}: {error.strerror}") from None
+    if len(data) > LARGEST:
+        raise DeviationError(f"{path} is over {LARGEST >> 20} MiB, too large for known deviations")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")
@@ -67,9 +98,8 @@ def _read(path: Path) -> str:
 
 
 def _line_of(lines: Sequence[str], key: str, start: int = 1) -> int:
-    pattern = re.compile(rf"""\s*\[*\s*["']?{re.escape(key)}["']?\s*[=\].]""")
-    numbered = enumerate(lines[start - 1 :], start)
-    return next((number for number, line in numbered if pattern.match(line)), start)
+    pattern = re.compile(rf"""\s*+\[*+\s*+["']?{re.escape(key)}["']?\s*+[=\].]""")
+    return next((n for n in range(start, len(lines) + 1) if pattern.match(lines[n - 1])), start)
 
 
 def _entry(table: dict[str, Any], path: Path, lines: Sequence[str], start: int) -> Deviation:
@@ -84,18 +114,22 @@ def _entry(table: dict[str, Any], path: Path, lines: Sequence[str], start: int) 
         raise DeviationError(f"{place}: an entry needs either `clause` or `case`, and not both")
     if "reason" not in values:
         raise DeviationError(f"{place}: an entry needs a `reason`")
+    if "message" in values:
+        values["message_place"] = f"{path}:{_line_of(lines, 'message', start)}"
     return Deviation(place=place, **values)
 
 
 def _value(key: str, value: Any) -> Any:
     if key not in _TYPES:
         hint = _hint(key, list(_TYPES)) or f"the keys are {', '.join(_TYPES)}"
-        raise ValueError(f"unknown key `{key}`; {hint}")
+        raise ValueError(f"unknown key `{key[:80]}`; {hint}")
     many = _TYPES[key] not in (str, int)
     items = value if many and isinstance(value, list) else [value]
     if key != "message":
         items = [" ".join(item.split()) if isinstance(item, str) else item for item in items]
-    wrong_type = ValueError(f"`{key}` must be {_WANTED.get(_TYPES[key], _TEXTS)}, not {value!r}")
+    wrong_type = ValueError(
+        f"`{key}` must be {_WANTED.get(_TYPES[key], _TEXTS)}, not {_shown(value)}"
+    )
     if key == "avoid":
         _require_features(items)
     elif not items:
@@ -119,24 +153,40 @@ def _require_features(items: Sequence[object]) -> None:
     for item in items:
         if isinstance(item, str) and item not in known:
             hint = _hint(item, known) or "`fsdp-conformance fuzz --list-features` lists them"
-            raise ValueError(f"`avoid` names no feature {item!r}; {hint}")
+            raise ValueError(f"`avoid` names no feature {_shown(item)}; {hint}")
 
 
 def _check(key: str, item: Any) -> None:
     if isinstance(item, int) and item < 1:
         raise ValueError(f"`{key}` must be 1 or more, not {item}")
+    if isinstance(item, int) and item >= 2**63:
+        raise ValueError(f"`{key}` is too large")
     if item == "" and key != "link":
         raise ValueError(f"`{key}` is empty")
     if key == "status" and item not in FAULTS:
-        raise ValueError(f"`status` must be one of {', '.join(sorted(FAULTS))}, not {item!r}")
+        raise ValueError(f"`status` must be one of {', '.join(sorted(FAULTS))}, not {_shown(item)}")
     if key == "devices" and not re.fullmatch(r"[a-z][a-z0-9_]*", item):
-        raise ValueError(f'`devices` lists device types, such as ["cuda", "sim"], not {item!r}')
+        raise ValueError(
+            f'`devices` lists device types, such as ["cuda", "sim"], not {_shown(item)}'
+        )
+    if key == "versions":
+        _check_versions(item)
+    elif key == "message":
+        _check_pattern(item)
+
+
+def _check_versions(text: str) -> None:
     try:
-        if key == "versions":
-            SpecifierSet(item)
-        elif key == "message":
-            re.compile(item)
-    except InvalidSpecifier:
-        raise ValueError(f"`versions` must look like '>=2.11,<2.16', not {item!r}") from None
-    except re.error as error:
+        for specifier in SpecifierSet(text):
+            specifier.contains("1")  # Only this parses its version.
+    except ValueError:
+        raise ValueError(f"`versions` must look like '>=2.11,<2.16', not {_shown(text)}") from None
+
+
+def _check_pattern(text: str) -> None:
+    try:
+        re.compile(text)
+    except RecursionError:
+        raise ValueError("`message` is nested too deeply") from None
+    except (re.error, OverflowError, ValueError) as error:
         raise ValueError(f"`message` is not a regular expression: {error}") from None

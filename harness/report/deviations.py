@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ import msgspec
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from fsdp_conformance.harness.report import patterns
 from fsdp_conformance.harness.report.model import DeviationRecord
 from fsdp_conformance.harness.report.selection import Selection
 from fsdp_conformance.harness.spec.memory_faults import MEMORY_FAULT
@@ -39,6 +39,7 @@ class Deviation:
     min_world_size: int = 1
     status: tuple[str, ...] = ()
     message: str = ""
+    message_place: str = ""
     avoid: tuple[ScenarioFeature, ...] | None = None
     """What generated scenarios leave out. With None, what its clauses are about."""
 
@@ -74,7 +75,13 @@ class Deviation:
     def explains(self, status: str, summary: str) -> bool:
         """Whether a case went wrong in the way that this entry names."""
         as_named = not self.status or status in self.status
-        return as_named and re.search(self.message, summary) is not None
+        try:
+            return as_named and patterns.is_found(self.message, summary)
+        except (TimeoutError, MemoryError):
+            raise DeviationError(
+                f"{self.message_place}: `message` takes over {patterns.MOST_SECONDS} s to match; "
+                "avoid a repeat within a repeat, as in (a+)+"
+            ) from None
 
     def expects_memory_fault(self) -> bool:
         """Whether it names a touch of freed storage, which may raise or crash, by device."""

@@ -56,6 +56,7 @@ def _versions(version: str) -> dict[str, object]:
 def _toml(value: object) -> str:
     if isinstance(value, list) and len(value) > 1 and isinstance(value[0], str):
         return "[\n" + "".join(f"    {_toml(item)},\n" for item in value) + "]"
-    # JSON's escapes are TOML's too, except that TOML forbids a bare DEL and lone surrogates.
-    text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-    return text.encode(errors="replace").decode()
+    # JSON's escapes are TOML's too, except that TOML forbids lone surrogates.
+    text = json.dumps(value, ensure_ascii=False).encode(errors="replace").decode()
+    shown = "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in text)
+    return shown.replace("##", "#\\u0023")  # A printed draft must not command a CI system.

@@ -7,7 +7,8 @@ import shutil
 from pathlib import Path
 
 
-def replace_file(path: Path, text: str) -> None:
+def replace_file(path: Path, text: str, like: Path | None = None) -> None:
+    """It keeps its mode, or gets that of `like`."""
     data = text.encode(errors="backslashreplace")
     if path.exists() and not path.is_file():  # A pipe or a device must not be replaced.
         path.write_bytes(data)
@@ -19,8 +20,8 @@ def replace_file(path: Path, text: str) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
+        if (like or path).exists():
+            shutil.copymode(like or path, draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

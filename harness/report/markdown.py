@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from fsdp_conformance.harness.report import summary
 from fsdp_conformance.harness.report.model import CaseRecord, Report
 from fsdp_conformance.harness.report.summary import device_words
+from fsdp_conformance.harness.report.text import visible
 from fsdp_conformance.harness.report.verdict import violations
 from fsdp_conformance.harness.spec.clauses import Level, area_order
 from fsdp_conformance.harness.spec.status import IDLE, RED, Status
@@ -25,7 +26,7 @@ A verdict holds for its device only.
 
 def text(value: str) -> str:
     """One line that shows as it is, whatever a library has put into it."""
-    line = summary.printable(" ".join(value.split()))
+    line = visible(" ".join(value.split()))
     return re.sub(r"[\\`*\[\]<>|&~$@#]|\b_|_\b|://", lambda found: _entities(found[0]), line)
 
 

@@ -86,6 +86,7 @@ def merge(named: Mapping[str, Report], required_in: RequiredIn) -> Report:
         incomplete=[gap.text for gap in missing],
         gaps=missing,
         environment=environment,
+        runs=_distinct(run for report in reports for run in report.runs),
         deviations=_distinct(entry for report in reports for entry in report.deviations),
         unmatched_deviations=_distinct(e for r in reports for e in r.unmatched_deviations),
         cases=cases,

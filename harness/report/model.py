@@ -104,6 +104,17 @@ class Environment:
 
 
 @dataclass(frozen=True)
+class RunRecord:
+    """When and how pytest was called."""
+
+    started: Annotated[str, _says("ISO 8601, in UTC.")]
+    finished: str
+    options: Annotated[
+        list[str], _says("The command line, after the ini file's `addopts` and PYTEST_ADDOPTS.")
+    ]
+
+
+@dataclass(frozen=True)
 class DeviationRecord:
     """An entry of a file of known deviations that holds for this library on this device."""
 
@@ -142,6 +153,9 @@ class Report:
     )
     implementation: Implementation
     environment: Environment
+    runs: Annotated[list[RunRecord], _says("One, or one for each part of a merged report.")] = (
+        field(default_factory=list)
+    )
     deviations: list[DeviationRecord] = field(default_factory=list)
     unmatched_deviations: Annotated[
         list[str], _says("Patterns of known deviations that match no case.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from collections.abc import Iterable
 from fsdp_conformance.harness.adapter.capabilities import CapabilityKind, select
 from fsdp_conformance.harness.protocol.implementation import Implementation
 from fsdp_conformance.harness.report.model import Environment, Report
+from fsdp_conformance.harness.report.text import printable
 from fsdp_conformance.harness.report.verdict import violations
 from fsdp_conformance.harness.spec.clauses import area_order
 from fsdp_conformance.harness.spec.status import Status
@@ -93,9 +95,10 @@ def wrapped(paragraphs: Iterable[str]) -> list[str]:
     return [printable(line) for each in paragraphs for line in wrapper.wrap(each)]
 
 
-def printable(text: str) -> str:
-    """On one line, and without what a terminal would obey."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+def run_lines(report: Report) -> list[str]:
+    return [
+        f"from {r.started} to {r.finished}: pytest {shlex.join(r.options)}" for r in report.runs
+    ]
 
 
 def device_words(environment: Environment) -> str:

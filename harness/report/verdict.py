@@ -23,11 +23,7 @@ def _required(cases: Sequence[CaseRecord]) -> list[CaseRecord]:
 
 def violations(cases: Sequence[CaseRecord]) -> list[CaseRecord]:
     """The cases that make a library not conformant."""
-    return [
-        case
-        for case in _required(cases)
-        if case.status in {*FAULTS, GapKind, Status.KNOWN_DEVIATION}
-    ]
+    return [case for case in _required(cases) if case.status in {*FAULTS, Status.KNOWN_DEVIATION}]
 
 
 def gaps(

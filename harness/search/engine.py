@@ -114,8 +114,13 @@ class Search:
         def goes_wrong(example: str) -> bool:
             if example not in self._outcomes and time.monotonic() > self._end:
                 raise _Stop
-            return self._goes_wrong(example)
+            try:
+                return self._goes_wrong(example)
+            except (Exception, pytest.fail.Exception) as error:  # As from a plugin's timeout.
+                accidents.append(error)
+                raise _Stop from None
 
+        accidents: list[BaseException] = []
         options = settings(
             max_examples=examples,
             database=None,
@@ -126,6 +131,8 @@ class Search:
         with contextlib.suppress(_Stop, errors.NoSuchExample):
             strategy = self._space.examples(self._conditions)
             self._shrink(find(strategy, goes_wrong, settings=options, random=seeds))
+        if accidents:
+            raise accidents[0]
 
     def _shrink(self, example: str) -> None:
         """Hypothesis's shrinker takes hundreds of tries, and here each may cost fresh ranks."""

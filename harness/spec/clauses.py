@@ -13,6 +13,8 @@ from typing import TypeVar, cast
 
 import pytest
 
+from fsdp_conformance.harness.spec.warning_filters import without_errors
+
 SPEC_VERSION = "0.1"
 SUITES = "fsdp_conformance.suites"
 AREAS = {
@@ -102,6 +104,7 @@ def min_world_size(size: int) -> pytest.MarkDecorator:
     return pytest.mark.fsdp_world_size(min=size)
 
 
+@without_errors()
 def catalogue() -> list[Clause]:
     """Every clause of the specification, by area and then in the order written."""
     found = []

@@ -26,6 +26,7 @@ from fsdp_conformance.harness.adapter.recipe import (
 )
 from fsdp_conformance.harness.devices.registry import seed_all
 from fsdp_conformance.harness.probes.model import ModelProbe
+from fsdp_conformance.harness.signals import HarnessError
 from fsdp_conformance.harness.testing.optimizers import sgd
 from fsdp_conformance.harness.testing.refusals import Refusals
 from fsdp_conformance.harness.testing.trial import Trial
@@ -81,8 +82,25 @@ class World(Refusals):
     def shard(self, recipe: Recipe) -> Sharded:
         """`Adapter.shard`, if the adapter declares all that the recipe asks for."""
         self.require(*recipe.needs())
-        self._open.append(self.adapter.shard(recipe))
+        calls = 0
+
+        def build() -> nn.Module:
+            nonlocal calls
+            calls += 1
+            return recipe.model()
+
+        try:
+            self._open.append(self.adapter.shard(replace(recipe, model=build)))
+        finally:
+            if calls > 1:
+                raise self._misbuilt(f"calls recipe.model() {calls} times")
         return self._open[-1]
+
+    def _misbuilt(self, mistake: str) -> HarnessError:
+        return HarnessError(
+            f"the adapter {type(self.adapter).__name__} {mistake}. `shard` must call it once and "
+            "shard that very model, which is the one that the suite watches"
+        )
 
     def wrap(
         self,
@@ -151,6 +169,8 @@ class World(Refusals):
             sharded = self.manage(by_hand(build()), recipe)
         else:
             sharded = self.shard(replace(recipe, model=build))
+        if not probes:
+            raise self._misbuilt("never calls recipe.model()")
         expected = replace(recipe, model=self.seeded(reference)) if reference else recipe
         return Trial(self, expected, sharded, probes[-1], local, exact)
 

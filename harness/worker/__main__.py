@@ -12,7 +12,6 @@ import contextlib
 import faulthandler
 import gc
 import os
-import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -30,7 +29,7 @@ from fsdp_conformance.harness.protocol.messages.fork_server import (
     Rejected,
     Start,
 )
-from fsdp_conformance.harness.protocol.processes import DUMP_STACKS, die_with_parent, read_all
+from fsdp_conformance.harness.protocol.processes import DUMP_STACKS, read_all
 from fsdp_conformance.harness.protocol.target import (
     CPU,
     HIDE_ACCELERATORS,
@@ -38,6 +37,8 @@ from fsdp_conformance.harness.protocol.target import (
     Target,
     TargetError,
 )
+from fsdp_conformance.harness.spec.warning_filters import without_errors
+from fsdp_conformance.harness.worker.supervisor import fork_supervised
 
 if TYPE_CHECKING:
     from fsdp_conformance.harness.adapter.base import Adapter
@@ -58,8 +59,9 @@ class Restart:
     """Why each rank must import the adapter and these files itself, if so."""
 
 
-def main(descriptor: str, parent: str, state: str | None = None) -> NoReturn:
-    die_with_parent(int(parent), signal.SIGTERM)
+def main(descriptor: str, parent: str, scratch: str, state: str | None = None) -> NoReturn:
+    if not state:
+        fork_supervised(int(parent), int(descriptor), scratch)
     faulthandler.enable()
     faulthandler.register(DUMP_STACKS)
     gc.disable()  # Nearly all that the imports create stays, so collecting it only takes time.
@@ -72,7 +74,7 @@ def main(descriptor: str, parent: str, state: str | None = None) -> NoReturn:
         os.chdir(directory)
         channel.socket.set_inheritable(True)
         command = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
-        os.execve(sys.executable, [*command, descriptor, parent, str(memory)], environment)
+        os.execve(sys.executable, [*command, descriptor, parent, scratch, str(memory)], environment)
 
     try:
         note = decode(read_all(int(state)), Restart) if state else None
@@ -92,6 +94,7 @@ def main(descriptor: str, parent: str, state: str | None = None) -> NoReturn:
         os._exit(0)
 
 
+@without_errors()
 def _point_cuda_at_sim(note: Restart) -> None:
     import torch._dynamo  # noqa: F401 - It keeps tables of torch's own functions.
 
@@ -106,16 +109,17 @@ def _serve_warm(
     note: Restart | None,
     restart: Callable[[Restart], NoReturn],
 ) -> NoReturn:
-    from fsdp_conformance.harness.worker import forking, hardware, rank_session
+    with without_errors():
+        from fsdp_conformance.harness.worker import forking, hardware, rank_session
 
-    threads = _thread_count()
-    target, adapter = _load(channel, start, note.target if note else None)
-    cuda_on_sim = bool(adapter.cuda_on_sim) and target.device == SIM
-    if not note and (cuda_on_sim or target.passes_over_gpu):
-        restart(Restart(start, target, cuda_on_sim))
-    channel.send(_hello(start, target, adapter, cuda_on_sim))
-    # Every optimizer imports this on first use, which would cost each fresh rank a second.
-    import torch._dynamo  # noqa: F401
+        threads = _thread_count()
+        target, adapter = _load(channel, start, note.target if note else None)
+        cuda_on_sim = bool(adapter.cuda_on_sim) and target.device == SIM
+        if not note and (cuda_on_sim or target.passes_over_gpu):
+            restart(Restart(start, target, cuda_on_sim))
+        channel.send(_hello(start, target, adapter, cuda_on_sim))
+        # Every optimizer imports this on first use, which would cost each fresh rank a second.
+        import torch._dynamo  # noqa: F401
 
     collect = channel.receive()
     assert isinstance(collect, Collect)
@@ -127,21 +131,23 @@ def _serve_warm(
             reason = "an import started a thread"
         else:
             channel.send(Ready())
-            return forking.serve(channel, start.scratch)
+            return forking.serve(channel)
         restart(Restart(start, target, cuda_on_sim, collect.files, reason))
 
     rank_session.run(start, target, collect.files, adapter, fork_if_safe)
 
 
 def _serve_cold(channel: Channel, note: Restart) -> NoReturn:
-    from fsdp_conformance.harness.worker import forking, rank_session
+    with without_errors():
+        from fsdp_conformance.harness.worker import forking, rank_session
 
     channel.send(Ready(note.cold))
-    rank = forking.serve(channel, note.start.scratch)
+    rank = forking.serve(channel)
     adapter = _import_library(note.start, note.target.plugin)
     rank_session.run(note.start, note.target, note.files, adapter, lambda: rank)
 
 
+@without_errors()
 def _import_library(start: Start, plugin: str) -> Adapter:
     from fsdp_conformance.harness.adapter.loading import load_adapter
     from fsdp_conformance.harness.devices.registry import load_plugin

@@ -7,12 +7,10 @@ import faulthandler
 import gc
 import os
 import select
-import shutil
 import signal
 import socket
 import sys
 from dataclasses import dataclass
-from typing import NoReturn
 
 from fsdp_conformance.harness.protocol.channel import Channel
 from fsdp_conformance.harness.protocol.messages.fork_server import Exited, Fork, Forked, SignalRank
@@ -28,24 +26,16 @@ class NewRank:
     channel: Channel
 
 
-def serve(channel: Channel, scratch: str) -> NewRank:
+def serve(channel: Channel) -> NewRank:
     """Serve pytest until it goes away. Returns only in a new rank."""
     # Frozen objects are never scanned, so a rank's collections are quick and copy no pages.
     gc.freeze()
     gc.enable()
     children: set[int] = set()
-
-    def finish(*_: object) -> NoReturn:
-        for pid in children:
-            _kill_group(pid)
-        shutil.rmtree(scratch, ignore_errors=True)
-        os._exit(0)
-
     woken, wake = socket.socketpair()
     wake.setblocking(False)
     signal.set_wakeup_fd(wake.fileno())
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.signal(signal.SIGTERM, finish)
     server = os.getpid()
     with contextlib.suppress(ConnectionError):
         while True:
@@ -61,14 +51,14 @@ def serve(channel: Channel, scratch: str) -> NewRank:
                     children.add(pid)
                     for descriptor in files:
                         os.close(descriptor)
-                    channel.send(Forked(pid))
+                    channel.send(Forked(message, pid))
             readable = select.select([channel.socket, woken], [], [])[0]
             if woken in readable:
                 woken.recv(4096)
                 _reap(channel, children)
             if channel.socket in readable and not channel.fill():
                 break
-    finish()
+    os._exit(0)  # The supervisor ends the ranks.
 
 
 def _reap(channel: Channel, children: set[int]) -> None:

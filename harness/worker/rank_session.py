@@ -27,10 +27,11 @@ from fsdp_conformance.harness.protocol.launch import Launch
 from fsdp_conformance.harness.protocol.messages.base import Ready
 from fsdp_conformance.harness.protocol.messages.fork_server import Start
 from fsdp_conformance.harness.protocol.messages.ranks import CheckGroup, Done, Ended, Run, Settle
-from fsdp_conformance.harness.protocol.processes import item_key
+from fsdp_conformance.harness.protocol.processes import item_key, with_options
 from fsdp_conformance.harness.protocol.target import Target
 from fsdp_conformance.harness.signals import NotRunHere
 from fsdp_conformance.harness.spec.status import Status
+from fsdp_conformance.harness.spec.warning_filters import filters_for, without_errors
 from fsdp_conformance.harness.testing.world import World
 from fsdp_conformance.harness.worker import endings, hardware, snapshots
 from fsdp_conformance.harness.worker.debugger import Debugger
@@ -75,8 +76,7 @@ def run(
     snapshots.install()
     collectives.install()
     tensors.guard_repr()
-    cut = start.args.index("--") if "--" in start.args else len(start.args)
-    args = [*start.args[:cut], "--capture=no", *start.args[cut:]]
+    args = with_options(start.args, "--capture=no", "--assert=rewrite")
     code = pytest.main(args, plugins=[RankSession(start, target, files, adapter, fork)])
     sys.exit(f"pytest ended in a rank before any case ran, with {code!r}")
 
@@ -145,6 +145,7 @@ class RankSession:
             self._end(endings.of_harness(error))
         os._exit(1)
 
+    @without_errors()
     def _join(self, config: Any) -> None:
         order = self._rank.order
         report_stacks(self._rank.files)
@@ -163,6 +164,7 @@ class RankSession:
         self._side_group = hardware.side_group()
         self._rank.channel.send(Ready())
 
+    @without_errors()
     def _check_group(self) -> None:
         check_group(self._device.torch_device)
         collectives.listen(self._write_collective, self._side_group)
@@ -185,6 +187,7 @@ class RankSession:
                 self._check_group()
                 channel.send(Ready())
 
+    @without_errors()
     def _settle(self, after_failure: bool) -> None:
         world, self._unclosed = self._unclosed, None
         try:
@@ -214,7 +217,8 @@ class RankSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
         # With no next item every fixture is torn down, whatever its scope.
-        reports = runtestprotocol(item, log=False, nextitem=None)
+        with filters_for(item):
+            reports = runtestprotocol(item, log=False, nextitem=None)
         item._report_sections.clear()
         # pytest keeps the last exception for a debugger, and with it the test's tensors.
         for name in ("last_type", "last_value", "last_traceback", "last_exc"):

@@ -9,7 +9,8 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.nn.modules import module as module_hooks
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fsdp_conformance.harness.devices.base import Device
 from fsdp_conformance.harness.devices.registry import seed_all
@@ -24,6 +27,10 @@ from fsdp_conformance.harness.probes import collectives
 from fsdp_conformance.harness.worker.global_state import GlobalState
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+_MODULE_HOOKS = (
+    *("forward_pre", "forward", "backward_pre", "backward"),
+    *("module_registration", "parameter_registration", "buffer_registration"),
+)
 
 
 def _settings(device_type: str) -> list[_Setting]:
@@ -55,7 +62,7 @@ class InitialState:
         self._settings = [(get, put, get()) for get, put in _settings(device.torch_device.type)]
         self._environment = dict(os.environb)
         self._groups = set(distributed_c10d._world.pg_map)
-        self._traces = self._leftovers()
+        self._traces = Counter(_traces())
         self._modules = 0
         self._allocated = self._release_memory()
         self.restore()
@@ -94,8 +101,11 @@ class InitialState:
             return "the library keeps a process group that the case created"
         if self._release_memory() > self._allocated:
             return "the case left memory allocated on the device"
-        if self._leftovers() != self._traces:
-            return "the case left a thread, a torch mode or a global module hook behind"
+        traces = Counter(_traces())
+        if left := traces - self._traces:
+            return f"the case left {' and '.join(left)} behind"
+        if gone := self._traces - traces:
+            return f"the case did away with {' and '.join(gone)}"
         if len(sys.modules) != self._modules:  # Late imports would slow every later collection.
             self._modules = len(sys.modules)
             self._global_state.add_new_modules()
@@ -124,18 +134,25 @@ class InitialState:
             _clear_dtensor_caches()
         return [weakref.ref(group) for group in groups]
 
-    @staticmethod
-    def _leftovers() -> tuple[object, ...]:
-        return (
-            # Threads that C++ started appear here too, as dummies, once they have run Python.
-            sum(not isinstance(each, threading._DummyThread) for each in threading.enumerate()),
-            torch._C._len_torch_function_stack(),
-            torch._C._len_torch_dispatch_stack(),
-            torch.is_inference_mode_enabled(),
-            torch._C._autograd._top_saved_tensors_default_hooks(True) is None,
-            bool(distributed_c10d._world.pg_coalesce_state),
-            bool(module_hooks._has_any_global_hook()),
-        )
+
+def _traces() -> Iterator[str]:
+    """The threads, modes and global hooks, which no reset can take away."""
+    for thread in threading.enumerate():
+        # Threads that C++ started appear here too, as dummies, once they have run Python.
+        if not isinstance(thread, threading._DummyThread):
+            yield f"the thread {thread.name!r}"
+    for mode in (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()):
+        yield f"the torch mode {type(mode).__name__}"
+    if torch.is_inference_mode_enabled():
+        yield "inference mode"
+    if torch._C._autograd._top_saved_tensors_default_hooks(True):
+        yield "hooks on saved tensors"
+    if distributed_c10d._world.pg_coalesce_state:
+        yield "an open coalescing of collectives"
+    for kind in _MODULE_HOOKS:
+        for hook in getattr(module_hooks, f"_global_{kind}_hooks").values():
+            name = getattr(hook, "__qualname__", type(hook).__name__)
+            yield f"the global module hook {name} ({kind})"
 
 
 def _clear_dtensor_caches() -> None:

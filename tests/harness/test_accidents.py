@@ -289,8 +289,9 @@ def test_no_rank_outlives_pytest(tmp_path, name, workers):
 
     def test_endless(fsdp_world):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        child = subprocess.Popen(["sleep", "300"])
-        pathlib.Path(f"{os.getpid()}-{os.getppid()}-{child.pid}.pids").touch()
+        child = subprocess.Popen(["sleep", "300"], start_new_session=True)
+        daemon = int(subprocess.check_output("setsid sleep 300 >&- & echo $!", shell=True))
+        pathlib.Path(f"{os.getpid()}-{os.getppid()}-{child.pid}-{daemon}.pids").touch()
         time.sleep(300)
     """
     write(tmp_path, test_endless=source)
@@ -312,3 +313,20 @@ def test_no_rank_outlives_pytest(tmp_path, name, workers):
         assert run.statuses == {"test_first[w2]": "passed"}
         assert run.report["verdict"] == "incomplete"
         assert "the run was interrupted" in run.report["incomplete"]
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_no_compiler_outlives_pytest(tmp_path, name):
+    compiler = tmp_path / "compiler"
+    compiler.write_text('#!/bin/sh\nsleep 300 &\ntouch "$$-$!.pids"\nwait\n')
+    compiler.chmod(0o755)
+    process = start_pytest(
+        tmp_path,
+        *(TORCH, "--fsdp-device=sim"),
+        env={"CXX": str(compiler), "FSDP_CONFORMANCE_CACHE": str(tmp_path / "cache")},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    (path,) = wait_for(lambda: list(tmp_path.glob("*.pids")))
+    process.send_signal(getattr(signal, name))
+    assert finish(process, tmp_path).code != 0
+    wait_for(lambda: not any(map(alive, path.stem.split("-"))), seconds=10)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fsdp_conformance.harness.cli import main
-from fsdp_conformance.harness.report.deviation_files import DeviationError, load_deviations
+from fsdp_conformance.harness.report.deviation_files import LARGEST, DeviationError, load_deviations
 from support import run_pytest, write
 
 ENTRY = '# Ours.\n\n[[deviation]]\nclause = "a.*"\nreason = "Größe"\n'
@@ -51,7 +51,19 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
         (ENTRY.replace("deviation", "deviations"), ":3: unexpected `deviations`"),
         (ENTRY.replace("[[deviation]]", "[deviation]"), ":3: unexpected `deviation`"),
         ("format = 2\n" + ENTRY, ":1: format 2 is not known"),
+        (ENTRY + f"link = {'[' * 5000}{']' * 5000}\n" + ENTRY, ":6: values are nested too deeply"),
+        (ENTRY + f"link = {'{a=' * 5000}", ":6: values are nested too deeply"),
+        (ENTRY + f"{'a.' * 200_000}a = 1", ":6: a key has over 100 parts"),
+        (ENTRY + f"min_world_size = {'9' * 5000}\n" + ENTRY, ":6: a number has too many digits"),
+        (ENTRY + f"min_world_size = 0x{'f' * 5000}", ":6: `min_world_size` is too large"),
+        (f"format = 0x{'f' * 5000}", ":1: format a value of this size is not known"),
+        (ENTRY + f"versions = '>{'9' * 5000}'", ":6: `versions` must look like"),
+        (ENTRY + f"message = '{'(' * 5000}{')' * 5000}'", ":6: `message` is nested too deeply"),
+        (ENTRY + "message = 'a{99999999999}'", ":6: `message` is not a regular expression"),
+        (ENTRY + f"{' ' * 500_000}\nlink = 1", ":7: `link` must be text"),
+        (ENTRY + "#" * LARGEST, " is over 2 MiB"),
     ],
+    ids=lambda value: value[-30:],
 )
 def test_a_malformed_file_gets_its_line_and_the_cause(tmp_path, content, message):
     with pytest.raises(DeviationError, match=f"known.toml{message}"):
@@ -199,3 +211,12 @@ def test_the_exit_code_can_follow_the_verdict(tmp_path):
     assert run_pytest(tmp_path, *OPTIONS, "--fsdp-require-conformant").code == 0
     filtered = run_pytest(tmp_path, *OPTIONS, "--fsdp-require-conformant", "-k", "required")
     assert (filtered.code, filtered.report["verdict"]) == (1, "incomplete")
+
+
+def test_a_pattern_that_backtracks_without_end_stops_the_run_with_its_line(tmp_path):
+    write(tmp_path, test_mine=CLAUSES.replace('KeyError("x")', 'KeyError("a" * 99)'))
+    entry = '[[deviation]]\nclause = "mine.all"\nreason = "known"\nmessage = "(a+)+$"'
+    (tmp_path / "known.toml").write_text(entry)
+    run = run_pytest(tmp_path, *OPTIONS, "--fsdp-expect=known.toml", "-k", "test_all or broken")
+    assert (run.code, run.statuses) == (4, {"mine.all[w2]": "failed"})
+    assert "known.toml:4: `message` takes over 1 s to match" in run.output

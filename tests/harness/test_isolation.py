@@ -70,6 +70,8 @@ def test_every_case_starts_from_the_same_state(tmp_path):
     run = run_pytest(tmp_path, TORCH, "--fsdp-device=sim")
     assert run.code == 0, run.output
     assert "test[memory-w2]: the case left memory allocated" in run.output
+    assert "test[thread-w2]: the case left the thread 'Thread-1 (sleep)' behind" in run.output
+    assert "the case left the global module hook <lambda>.<locals>.<lambda> (forward)" in run.output
     for rank in (0, 1):
         lines = (tmp_path / f"rank{rank}.txt").read_text().splitlines()
         pids, states = zip(*(line.split(" ", 1) for line in lines), strict=True)

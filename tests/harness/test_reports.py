@@ -81,6 +81,7 @@ def test_merged_halves_verify_as_conformant_and_one_half_does_not(call, halves, 
     code, said = call("verify", whole, "--require-conformant")
     assert code == 0
     assert "verdict: conformant on sim" in said
+    assert len(re.findall(r"ran from 2\S+ to 2\S+: pytest .*--fsdp-clause", said)) == 2
     code, said = call("verify", halves[0])
     assert code == 1
     assert "cases are missing: precision." in said
@@ -109,7 +110,7 @@ def test_verify_rejects_a_doctored_report(call, whole, change, said):
 
 NEWER_FIELDS = {
     *("gaps", "traits", "waivers", "auto_device", "device_plugin", "avoid"),
-    *("error_kind", "avoided", "shared_devices", "caching_allocator"),
+    *("error_kind", "avoided", "shared_devices", "caching_allocator", "runs"),
 }
 
 
@@ -130,7 +131,7 @@ def test_reports_without_the_newer_fields_still_verify_and_merge(call, whole, ha
     assert call("merge", *parts, "-o", "out.json")[0] == 0
     for case in whole["cases"]:
         case.update(error_kind="", avoided=[])  # An older report does not tell these.
-    assert json.loads(Path("out.json").read_text()) == whole
+    assert json.loads(Path("out.json").read_text()) == whole | {"runs": []}
 
 
 def test_verify_and_merge_go_by_fields_and_not_by_words(call, whole, halves):
@@ -213,6 +214,22 @@ def test_a_verdict_that_the_cases_contradict_is_not_repeated(call, whole, comman
     code, said = call(*command, whole)
     assert code == 4
     assert "its cases give `not-conformant`" in said
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_few_cases_are_never_shown_as_conformant(call, whole, count):
+    whole["cases"] = whole["cases"][:count]
+    for command in (["results"], ["html", "-o", "x.html"]):
+        code, said = call(*command, whole)
+        assert (code, "cases are missing" in said) == (4, True)
+    assert "does not hold" in call("compare", whole, whole)[1]
+
+
+def test_a_few_cases_that_fail_are_shown_as_a_part(call, whole):
+    whole.update(
+        cases=[first(whole, level="core") | {"status": "failed"}], verdict="not-conformant"
+    )
+    assert "not-conformant; the run was filtered" in call("results", whole)[1]
 
 
 def test_verify_lists_the_refusals(call, whole):

@@ -6,6 +6,8 @@ import textwrap
 from dataclasses import dataclass
 from typing import Literal
 
+from fsdp_conformance.harness.report.text import inert
+
 
 @dataclass(frozen=True)
 class Check:
@@ -18,4 +20,4 @@ class Check:
     def __str__(self) -> str:
         first, _, more = f"{self.text}\nfix: {self.fix}".removesuffix("\nfix: ").partition("\n")
         lines = [f"{self.grade:5}{self.subject}: {first}", textwrap.indent(more, " " * 5)]
-        return "\n".join(filter(None, lines))
+        return inert("\n".join(filter(None, lines)))

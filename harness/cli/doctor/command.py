@@ -75,7 +75,9 @@ def _checks(options: argparse.Namespace) -> Iterator[Check]:
             library = report.implementation
             declared = f"{len(library.capabilities)} capabilities declared"
             yield Check("ok", subject, f"{library.name} {library.version} loads; {declared}")
-            yield from map(_check, report.cases)
+            doubt = _doubt_about_sharding(report)
+            for check in map(_check, report.cases):
+                yield doubt if doubt and doubt.subject == check.subject else check
     except pytest.UsageError as error:
         yield Check("FAIL", subject, str(error))
 
@@ -109,3 +111,20 @@ def _check(case: CaseRecord) -> Check:
     if case.status == Status.NOT_RUN:
         fix = f"choose another device or fewer ranks, or pass {SHARE}."
     return Check("note" if case.status == Status.SKIPPED else "FAIL", subject, case.message, fix)
+
+
+def _doubt_about_sharding(report: Report) -> Check | None:
+    """`shard` may have returned without doing anything."""
+    for case in report.cases:
+        traffic = [each for each in case.measurements if each.series == on_ranks.TRAFFIC]
+        sent = {each.label for each in traffic if each.bytes}
+        if not traffic or case.world_size == 1 or "gathered" in sent:
+            continue
+        if sent:
+            return Check("note", "shard", "no parameters were gathered, so they may not be sharded")
+        text = "no collective ran in forward or backward"
+        if case.status == Status.PASSED:
+            return Check("note", "shard", f"{text}; the suite cannot see how the ranks communicate")
+        fix = "check that `shard` returns the library's model, and that it uses `recipe.group`."
+        return Check("FAIL", "shard", f"{text}, so the library has not sharded the model", fix)
+    return None

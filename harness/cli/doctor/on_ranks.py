@@ -12,10 +12,15 @@ from torch import Generator, Tensor, nn
 from fsdp_conformance.harness.adapter.base import SHARDED_METHODS, Adapter, Sharded
 from fsdp_conformance.harness.adapter.capabilities import REFUSALS
 from fsdp_conformance.harness.adapter.recipe import Recipe
+from fsdp_conformance.harness.probes.collectives import record_collectives
 from fsdp_conformance.harness.signals import Refused
 from fsdp_conformance.harness.testing.compare import assert_close
 from fsdp_conformance.harness.testing.trial import Trial
 from fsdp_conformance.harness.testing.world import World
+
+TRAFFIC = "collectives"
+"""The series of bytes that one forward and backward sent."""
+_GATHERS = ("all_gather", "broadcast")
 
 
 class NoLibrary(Adapter):
@@ -55,7 +60,7 @@ def test_all_reduce(fsdp_world: World) -> None:
 def test_shard(fsdp_world: World) -> None:
     """shard
 
-    `shard` must call `recipe.model()`, shard the result on `recipe.device`, and return a Sharded.
+    `shard` must call `recipe.model()` once, shard that on `recipe.device`, and return a Sharded.
     If the library calls torch.cuda and there is no GPU, set `cuda_on_sim = True` on the adapter."""
     sharded = _trial(fsdp_world).sharded
     assert isinstance(sharded, Sharded), f"shard() returned a {type(sharded).__name__}"
@@ -82,7 +87,10 @@ def test_gradients(fsdp_world: World) -> None:
     `full_grads` must give every rank whole CPU copies of the gradients, averaged over the ranks,
     under the plain model's names. If the adapter does that, the fault is the library's."""
     trial = _trial(fsdp_world)
-    trial.backward(trial.forward())
+    with record_collectives() as wire:
+        trial.backward(trial.forward())
+    fsdp_world.record(TRAFFIC, [("all", sum(each.nbytes for each in wire))])
+    fsdp_world.record(TRAFFIC, [("gathered", sum(c.nbytes for c in wire if c.op in _GATHERS))])
     trial.check_grads()
     _assert_on_cpu(trial.sharded.full_grads())
 

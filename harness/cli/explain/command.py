@@ -18,6 +18,7 @@ from fsdp_conformance.harness.cli.inner_run import passed_on, run_on_ranks
 from fsdp_conformance.harness.plugin.options import require_writable
 from fsdp_conformance.harness.report.model import CaseRecord, Report
 from fsdp_conformance.harness.report.summary import device_words
+from fsdp_conformance.harness.report.text import inert
 from fsdp_conformance.harness.signals import ErrorKind
 from fsdp_conformance.harness.spec.status import Status
 
@@ -84,7 +85,7 @@ class _Progress:
         if number == 2 and (
             cause := policy_cause(self._request, Survey.load(self._folder / "survey.json"))
         ):
-            print(f"warning: {cause.finding} {cause.change}", file=sys.stderr)
+            print(inert(f"warning: {cause.finding} {cause.change}"), file=sys.stderr)
         print(f"[{number}/{len(_STAGES)}] {stage}", file=sys.stderr, flush=True)
 
 
@@ -128,7 +129,7 @@ def explain(options: argparse.Namespace) -> int:
         "\n".join(_table(library, usage, ddp, request.world_size, sizes)),
         *(map(_cause, found) if found or first else ["No known cause of a poor saving applies."]),
     ]
-    print("\n\n".join(sections))
+    print(inert("\n\n".join(sections)))
     if options.chart:
         drawing = chart(f"Bytes allocated, on {where}", {library: usage, "DDP": ddp})
         options.chart.write_text(drawing, encoding="utf-8")

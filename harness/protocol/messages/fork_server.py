@@ -19,7 +19,6 @@ class Start(Tagged, frozen=True):
     debug_rank: int | None
     args: list[str]
     sys_path: list[str]
-    scratch: str
     share_devices: bool
     caching_allocator: bool
 
@@ -71,6 +70,7 @@ class Rejected(Tagged, frozen=True):
 
 
 class Forked(Tagged, frozen=True):
+    order: Fork
     pid: int
 
 

@@ -12,7 +12,13 @@ from pathlib import Path
 from fsdp_conformance.harness.adapter.capabilities import CapabilityKind, select
 from fsdp_conformance.harness.report.html import charts
 from fsdp_conformance.harness.report.model import CaseRecord, Report
-from fsdp_conformance.harness.report.summary import device_notes, device_words, missing_features
+from fsdp_conformance.harness.report.summary import (
+    device_notes,
+    device_words,
+    missing_features,
+    run_lines,
+)
+from fsdp_conformance.harness.report.text import visible
 from fsdp_conformance.harness.report.verdict import violations
 from fsdp_conformance.harness.spec.clauses import AREAS, area_order, catalogue
 from fsdp_conformance.harness.spec.status import RED, Status
@@ -67,8 +73,9 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"tally": _tally, "by_rank": _by_rank, "in_bytes": charts.in_bytes}
-    return environment.get_template("page.html").render(
+    page = environment.get_template("page.html").render(
         report=report,
+        runs=run_lines(report),
         device=device_words(report.environment),
         device_notes=device_notes(report.environment),
         unmet=list(dict.fromkeys(case.clause for case in violations(report.cases))),
@@ -81,3 +88,4 @@ def render(report: Report) -> str:
         memory=charts.memory(report.cases),
         traffic=charts.traffic(report.cases),
     )
+    return visible(page)

@@ -27,6 +27,7 @@ from fsdp_conformance.harness.probes import collectives
 from fsdp_conformance.harness.worker.global_state import GlobalState
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
+_MOST_SURVIVORS = 500
 _MODULE_HOOKS = (
     *("forward_pre", "forward", "backward_pre", "backward"),
     *("module_registration", "parameter_registration", "buffer_registration"),
@@ -106,9 +107,11 @@ class InitialState:
             return f"the case left {' and '.join(left)} behind"
         if gone := self._traces - traces:
             return f"the case did away with {' and '.join(gone)}"
-        if len(sys.modules) != self._modules:  # Late imports would slow every later collection.
+        if len(sys.modules) != self._modules:
             self._modules = len(sys.modules)
             self._global_state.add_new_modules()
+        # Late imports and a library's leaks would slow every later collection.
+        if len(gc.get_objects()) > _MOST_SURVIVORS:
             gc.freeze()
         return ""
 

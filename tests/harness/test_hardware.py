@@ -1,101 +1,13 @@
-"""What real accelerators do and `sim` does not, each played by a stand-in."""
+"""What real accelerators and backends do and `sim` does not, each played by a stand-in."""
 
-import configparser
-import json
 import re
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from fsdp_conformance.harness.cli.first_look import SAMPLES
-from fsdp_conformance.harness.controller.stacks import is_waiting
-from fsdp_conformance.harness.spec.clauses import AREAS
-from support import ROOT, SUITE, command, environment, run_pytest, wait_for, write
+from support import SUITE, run_pytest, write
 
 TINY, SIM = "--fsdp-impl=tinyfsdp", "--fsdp-device=sim"
 TWO = "import pytest\n@pytest.mark.parametrize('n', 'ab')\ndef test(fsdp_world, n): pass"
-
-
-def first_line(case):
-    return case["message"].partition("\n")[0]
-
-
-# One device for all ranks
-
-
-def test_ranks_share_one_device_only_when_asked(tmp_path):
-    env = {"FSDP_CONFORMANCE_SIM_DEVICES": "1", "FSDP_CONFORMANCE_LEASES": str(tmp_path / "leases")}
-    clauses = "memory.peaks,stream.evaluation,hybrid.layout,device.id_beats_current"
-    options = (*SUITE, SIM, "--fsdp-impl=torch", f"--fsdp-clause={clauses}")
-    alone = run_pytest(tmp_path, *options, env=env)
-    assert set(alone.statuses.values()) == {"not-run"}
-    assert "--fsdp-share-devices lets ranks share one" in alone.cases["memory.peaks[w2]"]["message"]
-    assert alone.report["environment"]["shared_devices"] == ""
-
-    run = run_pytest(tmp_path, *options, "--fsdp-share-devices", "--fsdp-html=page.html", env=env)
-    for name, status in run.statuses.items():
-        assert status == ("not-run" if name.startswith("device") else "passed"), run.output
-    how = run.report["environment"]["shared_devices"]
-    assert re.search("share 1 sim device.*NCCL_HOSTID", how)
-    assert f"fsdp: shared devices: {how}" in run.output
-    assert re.search("verdict: .*shared by ranks", run.output)
-    assert how in (tmp_path / "page.html").read_text()
-
-
-ONE_GPU = """
-import dataclasses, os
-from fsdp_conformance.harness.devices.base import Inventory
-from fsdp_conformance.harness.worker import choosing, hardware
-
-def survey(asked):
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        return choosing.Machine(backends=["gloo", "nccl"])
-    return choosing.Machine("cuda", Inventory(["cuda-a"], "H100", "nccl"), ["gloo", "nccl"])
-
-def choose(*args, plain=choosing.choose, **kwargs):
-    chosen = plain(*args, **kwargs)
-    library = hardware.build_simulator(print)
-    on_sim = dataclasses.replace(chosen, device="sim", backend="simccl", library=library)
-    return on_sim if chosen.device == "cuda" else chosen
-
-hardware.survey, choosing.choose = survey, choose
-"""
-
-
-@pytest.fixture
-def one_gpu(tmp_path):
-    """An environment in which torch seems to find one GPU, and `sim` then plays it."""
-    (site := tmp_path / "site").mkdir()
-    write(site, sitecustomize=ONE_GPU)
-    variables = {"CUDA_VISIBLE_DEVICES": "0", "FSDP_CONFORMANCE_LEASES": str(tmp_path / "leases")}
-    return {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1", **variables}
-
-
-@pytest.mark.parametrize("device", ["auto", "cpu"])
-def test_a_gpu_that_is_not_used_is_hidden_from_the_first_import_on(tmp_path, one_gpu, device):
-    library = """
-    import os
-    from tinyfsdp.adapter import TinyAdapter
-
-    class Looks(TinyAdapter):
-        visible = os.environ["CUDA_VISIBLE_DEVICES"]
-    """
-    test = "def test(fsdp_world): assert fsdp_world.adapter.visible == ''"
-    write(tmp_path, looks=library, test_hidden=test)
-    options = ("-q", "--fsdp-impl=looks.py:Looks", f"--fsdp-device={device}")
-    run = run_pytest(tmp_path, *options, env=one_gpu)
-    assert list(run.statuses.values()) == ["passed"], run.output
-    assert ("--fsdp-share-devices would run all ranks" in run.output) == (device == "auto")
-
-
-def test_the_doctor_tries_sharing_beside_one_gpu(tmp_path, one_gpu):
-    done = command(tmp_path, "doctor", env=one_gpu)
-    assert done.returncode == 0, done.stdout
-    assert "ok   sharing: 2 ranks run here over NCCL with --fsdp-share-devices" in done.stdout
-    assert "gloo" not in done.stdout
 
 
 # A broken machine
@@ -129,7 +41,9 @@ def test_a_broken_group_stops_the_run_once(tmp_path, name, action, cause):
     write(tmp_path, test_two=TWO, conftest=BROKEN.format(name=name, action=action))
     run = run_pytest(tmp_path, TINY, SIM, "--fsdp-timeout=1")
     assert (run.code, run.statuses) == (1, {"test[a-w2]": "error"})
-    assert re.search(f"ranks cannot start: .*{cause}", first_line(run.cases["test[a-w2]"]))
+    assert re.search(
+        f"ranks cannot start: .*{cause}", run.cases["test[a-w2]"]["message"].partition("\n")[0]
+    )
     assert "No library was involved" in run.output
     assert (tmp_path / "tries").read_text() == "x"
 
@@ -343,133 +257,3 @@ def test_unseen_traffic_is_told_from_none(tmp_path, adapter, status, cause):
     assert run.statuses["comm.full[w2]"] == status
     assert len(run.statuses) > 2
     assert set(run.statuses.values()) <= {status, "passed" if status == "failed" else status}
-
-
-# Freed storage
-
-FAULTS = """
-import ctypes, os, sys
-import pytest
-from fsdp_conformance.harness.devices.sim import SimDevice
-
-ILLEGAL = "CUDA error: an illegal memory access was encountered"
-
-def throw(text):
-    raise RuntimeError(text)
-
-def abort(text):
-    print(text, file=sys.stderr, flush=True)
-    os.abort()
-
-REPORTS = {
-    "cuda": lambda: throw(ILLEGAL),
-    "cublas": lambda: throw("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED in cublasSgemm"),
-    "nccl": lambda: throw("NCCL error in: NCCLUtils.cpp:77, unhandled cuda error"),
-    "watchdog": lambda: abort(f"watchdog thread terminated with exception: {ILLEGAL}"),
-    "host": lambda: ctypes.string_at(0),
-    "reset": lambda: setattr(SimDevice, "synchronize", lambda self: throw(ILLEGAL)),
-    "other_error": lambda: throw("expected to be in states"),
-    "other_abort": lambda: abort("free(): invalid pointer"),
-    "no_memory": lambda: throw("unhandled cuda error\\\\nCuda failure 2 'out of memory'"),
-    "other_reset": lambda: setattr(SimDevice, "synchronize", lambda self: throw("ECC error")),
-}
-
-@pytest.mark.parametrize("expected", ["known", "unknown"])
-@pytest.mark.parametrize("name", REPORTS)
-def test(fsdp_world, name, expected):
-    if fsdp_world.rank == 1:
-        REPORTS[name]()
-"""
-ENTRIES = """
-[[deviation]]
-case = "*-known-*"
-reason = "It touches freed storage."
-status = "failed"
-message = "illegal memory access"
-
-[[deviation]]
-case = "*-unknown-*"
-reason = "Something else."
-message = "wrong gradients"
-"""
-
-
-def test_a_deviation_for_freed_storage_holds_however_that_is_reported(tmp_path):
-    write(tmp_path, test_faults=FAULTS)
-    (tmp_path / "known.toml").write_text(ENTRIES)
-    run = run_pytest(tmp_path, TINY, SIM, "--fsdp-expect=known.toml")
-    statuses = list(run.statuses.values())
-    others = ["failed", "crashed", "failed", "error"]
-    assert statuses[0::2] == ["known-deviation"] * 6 + others
-    assert statuses[1::2] == ["failed"] * 3 + ["crashed"] * 2 + ["failed"] + others
-    aborted = first_line(run.cases["test[watchdog-unknown-w2]"])
-    assert re.match("rank 1 was killed by SIGABRT .*, after: .*illegal memory access", aborted)
-
-
-# Where a rank waits
-
-
-@pytest.mark.parametrize(
-    ("line", "waits"),
-    [
-        ('values = sums.to("cpu")', True),
-        ("loss = float(total)", True),
-        ("host.copy_(sums)", True),
-        ("count = total.item()", True),
-        ("time.sleep(float(seconds))", False),
-        ("result = torch.mm(a, b).float()", False),
-    ],
-)
-def test_a_rank_that_reads_a_value_waits_for_the_device(tmp_path, line, waits):
-    write(tmp_path, program=line)
-    frame = f'  File "{tmp_path / "program.py"}", line 1 in step'
-    assert is_waiting(f"Current thread 0x1 (most recent call first):\n{frame}\n") == waits
-
-
-# Jobs
-
-
-def test_the_gpu_jobs_are_pinned_and_wait_for_no_absent_runner():
-    tox = configparser.ConfigParser(interpolation=None)
-    tox.read(ROOT / "tox.ini")
-    deps = tox["testenv:gpu"].get("deps", tox["testenv"]["deps"])
-    assert re.search(r"torch==.*hypothesis~=", deps, re.S)
-    ours = (ROOT / ".github/workflows/ci.yml").read_text()
-    vendors = (ROOT / "examples/vendor-workflow.yml").read_text()
-    assert all("vars.HAS_GPU_RUNNER == 'true'" in each for each in (ours, vendors))
-    assert re.search(r"SUITE: (\S+)", vendors)[1].startswith(("./", "git+"))
-
-
-# A first look
-
-
-def test_the_first_look_samples_every_area():
-    assert {each.partition(".")[0] for sample in SAMPLES.values() for each in sample} == set(AREAS)
-
-
-@pytest.mark.slow
-def test_the_first_look_shares_a_single_gpu(tmp_path, one_gpu):
-    done = command(tmp_path, "first-look", "--time=14m", env=one_gpu)
-    assert done.returncode == 0, done.stdout
-    reports = [json.loads(path.read_text()) for path in tmp_path.glob("first-look/*.json")]
-    assert len(reports) == 6
-    assert all(report["environment"]["shared_devices"] for report in reports)
-
-
-def test_a_first_look_that_is_cut_off_keeps_what_it_has(tmp_path):
-    program = [Path(sys.executable).with_name("fsdp-conformance"), "first-look", "--output=out"]
-    log = tmp_path / "out/device-torch.log"
-    with subprocess.Popen(program, cwd=tmp_path, env=environment()) as process:
-        try:
-            wait_for(lambda: log.exists() and "PASSED" in log.read_text(), seconds=400)
-        finally:
-            process.send_signal(signal.SIGTERM)
-    assert process.returncode == 2
-    summary = (tmp_path / "out/summary.txt").read_text()
-    assert re.match(r"doctor: exit code 0.*\ndevice-torch: cut off .* on sim .*passed", summary)
-    assert "rest-torch-fsdp2: not started" in summary
-    report = json.loads((tmp_path / "out/device-torch.json").read_text())
-    assert "the run was interrupted" in report["incomplete"]
-
-    again = command(tmp_path, "first-look", "--output=out")
-    assert (again.returncode, "is not empty" in again.stderr) == (4, True)

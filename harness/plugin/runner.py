@@ -48,8 +48,9 @@ class Runner:
             die_with_parent(os.getppid())  # Or a killed controller would leave ranks running.
         _ = self._session.fork_server
         if not self._config.pluginmanager.has_plugin("dsession"):
-            with _without_gc():  # The tests need it, and the fork server is busy with it meanwhile.
-                importlib.import_module("torch")
+            # The suite's files need it, and the fork server is busy with the adapter meanwhile.
+            with _without_gc():
+                importlib.import_module("torch.distributed.tensor")
         self._nodes += [RemoteNode(name, link) for name, link in self._session.links.items()]
         for node in self._nodes:
             self._config.add_cleanup(partial(_dismiss, node, session))

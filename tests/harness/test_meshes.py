@@ -1,6 +1,13 @@
 """The reference on more than one axis: batches by coordinate, and a group for each parameter."""
 
+import os
+
+import pytest
+
 from support import run_pytest, write
+
+LIBRARY = os.environ.get("FSDP_LIBRARY")
+ADAPTERS = [LIBRARY] if LIBRARY else ["torch", "torch-orig-params", "tinyfsdp", "ddp"]
 
 SOURCE = """
 from dataclasses import replace
@@ -67,3 +74,11 @@ def test_the_reference_follows_the_mesh(tmp_path):
         "wrong gradients after 0 steps: 2.weight" in run.cases["test_groups[False-w4]"]["message"]
     )
     assert "does not fit 4 ranks" in run.cases["test_bad_meshes[w4]"]["message"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_adapters_that_declare_a_mesh_train_on_one(tmp_path, adapter):
+    write(tmp_path, test_mesh=SOURCE)
+    run = run_pytest(tmp_path, f"--fsdp-impl={adapter}", "-k", "test_batches")
+    assert list(run.statuses.values()) == ["passed"] * 2, run.output

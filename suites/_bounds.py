@@ -29,6 +29,8 @@ RESTING, WORKING = 2, 8
 """The units to spare: for lasting buffers, and for what is gathered and being reduced as well."""
 MOST_SHARES, MOST_WHOLES = 4, 3
 """The most copies of a layer that any clause allows for."""
+SHARES_IN_BACKWARD = 2
+"""Those of the parameters and of the gradients."""
 
 
 def padding(width: int, ranks: int) -> float:
@@ -79,6 +81,10 @@ class Sizes:
                 padded * (each.unit + 2 * each.share) <= each.slack(wholes=1)
                 and MOST_WHOLES * each.rounding(each.unit) <= each.unit * 3 / 4
             ):
+                return False
+            # Backward frees the activations, so that another share could take their allowance.
+            in_backward = each.layer(SHARES_IN_BACKWARD, saved=SAVED)
+            if not wide_batch and in_backward >= (SHARES_IN_BACKWARD + 1) * each.share:
                 return False
             return (
                 MOST_SHARES * padded * each.share <= each.slack(wholes=0)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from fsdp_conformance.harness import Granularity
 from fsdp_conformance.harness.devices.base import CUDA_GRANULARITY
 from fsdp_conformance.harness.plugin.options import MOST_RANKS
+from fsdp_conformance.models.stack import SAVED
 from fsdp_conformance.suites import _bounds
 from fsdp_conformance.suites._bounds import DEPTHS, Sizes
 
@@ -113,6 +114,13 @@ def test_one_copy_more_never_fits(fitted, rounds):
     for sizes in fitted[rounds, True]:
         for wholes in (1, 2, 3):
             assert sizes.layer(0, wholes) < (wholes + 1) * sizes.unit, sizes
+
+
+@pytest.mark.parametrize("rounds", [False, True], ids=["exact", "caching"])
+def test_one_copy_more_never_fits_where_backward_has_freed_the_activations(fitted, rounds):
+    for sizes in fitted[rounds, False]:
+        for shares in range(3):
+            assert sizes.layer(shares, saved=SAVED) < (shares + 1) * sizes.share, sizes
 
 
 def test_units_in_flight_are_never_large_blocks(fitted):

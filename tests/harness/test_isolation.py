@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support import SUITE, run_pytest, write
+from support import SUITE, finish, run_pytest, start_pytest, write
 
 TORCH = "--fsdp-impl=torch"
 
@@ -126,8 +126,8 @@ def usage(pid):
 @pytest.mark.parametrize("index", range(2000))
 def test(fsdp_world, index):
     if index in (300, 1999):
-        with open(f"/proc/{os.getppid()}/stat") as stat:
-            controller = int(stat.read().split()[3])
+        with open("pytest.pid") as written:
+            controller = int(written.read())
         with open(f"{index}-{fsdp_world.rank}.json", "w") as out:
             json.dump([os.getpid(), usage(os.getpid()), usage(controller)], out)
     group = dist.new_group() if index % 20 == 0 else None
@@ -139,7 +139,9 @@ def test(fsdp_world, index):
 
 def test_two_thousand_cases_leave_nothing_behind(tmp_path):
     write(tmp_path, test_many=MANY)
-    run = run_pytest(tmp_path, TORCH, "--fsdp-device=sim", "-q")
+    process = start_pytest(tmp_path, TORCH, "--fsdp-device=sim", "-q")
+    (tmp_path / "pytest.pid").write_text(str(process.pid))
+    run = finish(process, tmp_path)
     assert list(run.statuses.values()) == ["passed"] * 2000
     for rank in (0, 1):
         early, late = (json.loads((tmp_path / f"{n}-{rank}.json").read_text()) for n in (300, 1999))

@@ -170,7 +170,10 @@ def test_a_lost_node_ends_the_run_and_blames_no_library(agents, tmp_path, how):
     write(tmp_path, test_stays=STAYS)
     agents.start(IMPL, f"--fsdp-node-timeout={10 if how == 'silent' else 300}")
     ranks = [agents.rank(0), agents.rank(1)]
-    agent = int(status_of(status_of(ranks[1])[1])[1])
+    agent = ranks[1]
+    while (parent := int(status_of(agent)[1])) != agents.processes[1].pid:
+        assert parent, "rank 1 does not descend from its node's torchrun"
+        agent = parent
     if how == "agent-killed":
         agents.processes[1].kill()
     else:  # As when its machine loses power: its ranks' connections break, and it says nothing.

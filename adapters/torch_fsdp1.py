@@ -8,6 +8,7 @@ import torch
 import torch.distributed.fsdp
 
 from fsdp_conformance.adapters.torch_like import TorchLikeAdapter
+from fsdp_conformance.harness import Capability
 
 
 class _Torch(TorchLikeAdapter):
@@ -27,3 +28,5 @@ class TorchOrigParamsAdapter(_Torch):
 
     name = "torch-orig-params"
     use_orig_params = True
+    # `zero_grad` drops the parameters' views. The flat gradient goes in the next forward.
+    capabilities = frozenset(_Torch.capabilities) | {Capability.GRADIENT_BUFFER}

@@ -32,8 +32,15 @@ from fsdp_conformance.harness.search.space import Conditions, Space, searching
 from fsdp_conformance.harness.signals import NotRun, Refused
 from fsdp_conformance.harness.spec.clauses import Level, clause, min_world_size, world_size
 from fsdp_conformance.harness.spec.combinations import pairwise
+from fsdp_conformance.harness.spec.effects import Effect
+from fsdp_conformance.harness.spec.profiles import Profile
 from fsdp_conformance.harness.spec.scenario_features import ScenarioFeature
-from fsdp_conformance.harness.testing.compare import assert_close, assert_same_tensors, precondition
+from fsdp_conformance.harness.testing.compare import (
+    assert_close,
+    assert_same_tensors,
+    is_mismatch,
+    precondition,
+)
 from fsdp_conformance.harness.testing.optimizers import adam, adamw, momentum, sgd
 from fsdp_conformance.harness.testing.testcase import TestCase
 from fsdp_conformance.harness.testing.trial import Pass, Trial, default_loss
@@ -50,6 +57,7 @@ __all__ = [
     "Collective",
     "Conditions",
     "Device",
+    "Effect",
     "ForwardProbe",
     "GenericDevice",
     "GradsFromStep",
@@ -66,6 +74,7 @@ __all__ = [
     "Policy",
     "Precision",
     "Prefetch",
+    "Profile",
     "RaceCheck",
     "Recipe",
     "ReductionHook",
@@ -94,6 +103,7 @@ __all__ = [
     "default_loss",
     "expose_races",
     "has_storage",
+    "is_mismatch",
     "min_world_size",
     "momentum",
     "pairwise",

@@ -10,10 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_conformance.harness import Capability, Meter, Policy, Sharded, Strategy, World
+from fsdp_conformance.harness import (
+    Capability,
+    Meter,
+    OptimizerFactory,
+    Policy,
+    Sharded,
+    Strategy,
+    World,
+    sgd,
+)
 from fsdp_conformance.models.stack import SAVED, Stack
 from fsdp_conformance.suites._bounds import DEPTHS, Sizes
 from fsdp_conformance.suites._cases import total
+from fsdp_conformance.suites._stepping import EarlyState
 
 
 class Phase(StrEnum):
@@ -89,6 +99,7 @@ class Footprint:
         checkpointed: bool = False,
         dtype: torch.dtype = torch.float32,
         depths: tuple[int, int] = DEPTHS,
+        optimizer: OptimizerFactory = sgd,
         **more: Any,
     ) -> None:
         """`dtype` is the input's, `first` goes to `read_steps` and `more` to the recipe."""
@@ -112,10 +123,13 @@ class Footprint:
                 with torch.device("meta" if more.get("meta_init") else "cpu"):
                     return prepare(Stack(depth, sizes.width, checkpointed=checkpointed))
 
-            recipe = world.recipe(build, Stack.units(depth) if units is None else units, **more)
+            factory, chosen = EarlyState(optimizer), Stack.units(depth) if units is None else units
+            recipe = world.recipe(build, chosen, optimizer=factory, **more)
             meter = Meter(world.device)
             self._workspace = meter.workspace
             model = world.shard(recipe)
+            self.early_moments = factory.moments()
+            """Those that the optimizer has before its first step."""
             readings = {Phase.SHARDING_PEAK: meter.peak(), Phase.AFTER_SHARDING: meter.held()}
             readings |= read_steps(meter, model, x, first)
             meter.peak()

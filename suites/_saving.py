@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from fsdp_conformance.harness import (
     Capability,
@@ -21,12 +23,14 @@ from fsdp_conformance.harness import (
     adam,
     assert_same_tensors,
     default_loss,
+    is_mismatch,
     momentum,
     precondition,
 )
 from fsdp_conformance.models.stateful import Counted
 from fsdp_conformance.suites._cases import cases
 from fsdp_conformance.suites._checks import CPU, copies
+from fsdp_conformance.suites._stepping import same_optimizer_state
 
 Factory = Callable[[], nn.Module]
 
@@ -80,6 +84,17 @@ SHARDED = Checkpoint(
 each_checkpoint = cases("checkpoint", whole=WHOLE, sharded=SHARDED)
 
 
+@contextmanager
+def as_the_world(group: ProcessGroup) -> Iterator[None]:
+    """Make `group` torch's default. It must be the first ranks, which keep their numbers."""
+    members = torch.distributed.GroupMember
+    whole, members.WORLD = members.WORLD, group
+    try:
+        yield
+    finally:
+        members.WORLD = whole
+
+
 def advance(trial: Trial) -> Pass:
     """One step, of which the outputs are compared. The caller compares the state."""
     __tracebackhide__ = True
@@ -122,9 +137,10 @@ def stranger(
     return world.shard(world.recipe(reseeded(world, model), units, **more))
 
 
-def take_step(sharded: Sharded, inputs: Sequence[Tensor]) -> None:
-    """One step that nothing is compared with."""
-    sharded.backward(default_loss(sharded.forward(*(each.detach() for each in inputs))))
+def take_step(trial: Trial, sharded: Sharded, inputs: Sequence[Tensor]) -> None:
+    """One step as `trial` would take it, but of another model, and compared with nothing."""
+    output = sharded.forward(*(each.detach() for each in inputs))
+    sharded.backward(default_loss(output) * trial.loss_factor)
     sharded.step()
     sharded.zero_grad()
 
@@ -198,17 +214,46 @@ def assert_resumes(world: World, trial: Trial, resumed: Sharded, *, exactly: boo
     __tracebackhide__ = True
     original, trial.sharded = trial.sharded, resumed
     assert_identical(resumed.full_state(), original.full_state(), "wrong state after loading")
-    # Before a step there may be no optimizer state, and reading it is a clause of its own.
-    if world.supports(Capability.OPTIMIZER_STATE) and plain_optimizer_states(trial)[0]["state"]:
+    # Gathering the optimizer's state is a clause of its own, so it is done only where in doubt.
+    restored = all(world.gather(same_optimizer_state(resumed, original)))
+    has_state = plain_optimizer_states(trial)[0]["state"]
+    if has_state and not restored and world.supports(Capability.OPTIMIZER_STATE):
         loaded, saved = (moments(each.optimizer_state()) for each in (resumed, original))
         assert_same_tensors(loaded, saved, "wrong optimizer state after loading")
-    for _ in range(2):
+        restored = True
+    forward = advance(trial)
+    with nullcontext() if restored else blaming_the_optimizer():
+        if exactly:
+            take_step(trial, original, forward.inputs[0][0])
         forward = advance(trial)
         if exactly:
-            take_step(original, forward.inputs[0][0])
-    state = trial.check_state()
+            take_step(trial, original, forward.inputs[0][0])
+        state = trial.check_state()
     if exactly:
         assert_identical(state, original.full_state(), "resuming differs from never stopping")
+
+
+def assert_goes_on(trial: Trial) -> None:
+    """Collective: two steps, after a load that has brought back the weights exactly."""
+    __tracebackhide__ = True
+    trial.backward(trial.forward())
+    trial.finish_step()
+    with blaming_the_optimizer():
+        trial.train(1)
+
+
+@contextmanager
+def blaming_the_optimizer() -> Iterator[None]:
+    """For what follows the first step after a load, where all was right before that step."""
+    __tracebackhide__ = True
+    try:
+        yield
+    except AssertionError as error:
+        first, *rest = str(error).split("\n")
+        if is_mismatch(error):
+            cause = "the weights were restored, so the optimizer's state was lost in loading"
+            error.args = ("\n".join([f"{first}; {cause}", *rest]),)
+        raise
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fsdp_conformance.harness import OptimizerFactory, World, assert_close
+from fsdp_conformance.harness import OptimizerFactory, Sharded, ShardedModule, World, assert_close
 from fsdp_conformance.suites._bounds import SHARE_SLACK
 
 
@@ -49,6 +50,44 @@ class StepProbe:
         held, self._held = self._held, {}
         assert held, "the optimizer from the recipe's factory was not stepped"
         return {kind: torch.cat(list(parts.values())) for kind, parts in held.items()}
+
+
+class EarlyState:
+    """An optimizer factory that tells whether a library has given its optimizer state already."""
+
+    def __init__(self, factory: OptimizerFactory) -> None:
+        self._factory = factory
+        self._built: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+    def __call__(self, parameters: Iterable[Any]) -> torch.optim.Optimizer:
+        self._built.add(optimizer := self._factory(parameters))
+        return optimizer
+
+    def moments(self) -> int:
+        """The most tensors with an entry for each element that it has for any parameter."""
+        states = [state for optimizer in self._built for state in optimizer.state.values()]
+        held = [
+            [v for v in state.values() if isinstance(v, Tensor) and v.dim()] for state in states
+        ]
+        return max(map(len, held), default=0)
+
+
+def same_optimizer_state(first: Sharded, second: Sharded) -> bool:
+    """Whether both are seen to hold the very same on this rank, without asking the library."""
+    if not (isinstance(first, ShardedModule) and isinstance(second, ShardedModule)):
+        return False
+    ours, theirs = (_own_state(each.optimizer) for each in (first, second))
+    return ours.keys() == theirs.keys() and all(ours[key].equal(theirs[key]) for key in ours)
+
+
+def _own_state(optimizer: torch.optim.Optimizer) -> dict[tuple[int, str], Tensor]:
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    return {
+        (number, key): _local(torch.as_tensor(value)).double()
+        for number, weight in enumerate(weights)
+        for key, value in optimizer.state.get(weight, {}).items()
+        if isinstance(value, Tensor | int | float)
+    }
 
 
 def assert_shared_out(world: World, mine: Tensor | None, total: int, what: str) -> Tensor:

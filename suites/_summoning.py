@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_conformance.harness import (
+    Capability,
     Situation,
     Trial,
     World,
@@ -32,6 +33,19 @@ def nested(world: World, steps: int = 0, **options: Any) -> Trial:
     if steps:
         trial.train(steps)
     return trial
+
+
+def shown_dtype(world: World, trial: Trial) -> torch.dtype:
+    """That of the parameters in a summon."""
+    precision = trial.recipe.options.precision
+    low = precision.param if precision and world.supports(Capability.SUMMON_COMPUTE_COPY) else None
+    return low or torch.float32
+
+
+def masters_behind(world: World, trial: Trial) -> dict[str, Tensor]:
+    """Collective: the master weights, if a summon does not show them. Reading them needlessly
+    could refresh a library's stale copy."""
+    return {} if shown_dtype(world, trial) == torch.float32 else weights(trial)
 
 
 def edit(trial: Trial, unit: str) -> dict[str, Tensor]:
@@ -69,26 +83,33 @@ def assert_summoned(world: World, trial: Trial, destination: Arguments) -> Mappi
     values = copies(parameters)
     device = CPU if destination.get("offload_to_cpu") else world.device
     assert_device(parameters, device, "summoned parameters")
-    assert_dtype(parameters, torch.float32, "summoned parameters")
+    assert_dtype(parameters, shown_dtype(world, trial), "summoned parameters")
     return values
 
 
-def assert_were_weights(summoned: Mapping[str, Tensor], trial: Trial) -> None:
+def assert_were_weights(world: World, summoned: Mapping[str, Tensor], trial: Trial) -> None:
     """Collective: what was copied in a summon is exactly the model's weights."""
     __tracebackhide__ = True
-    expected = weights(trial)
+    expected = {name: each.to(shown_dtype(world, trial)) for name, each in weights(trial).items()}
     assert_same_tensors(summoned, {name: expected[name] for name in summoned}, "in the summon")
 
 
 def attempt(
     world: World, trial: Trial, situation: Situation, log: list[bool]
 ) -> Callable[..., None]:
-    """A hook that requires a summon to be refused, and logs that it ran."""
+    """A hook that requires a summon to be refused, or else to work, and logs that it ran."""
 
     def hook(*_: object) -> None:
         log.append(True)
-        with world.refuses(situation), world.summon(trial.sharded):
-            pass
+        if not world.supports(Capability.SUMMON_IN_PASS):
+            with world.refuses(situation), world.summon(trial.sharded):
+                pass
+        else:
+            with world.summon(trial.sharded, unit=idle):
+                shown = copies(owned(trial.probe.parameters(), idle, Nested.UNITS))
+            trial.check_state({**trial.baseline.state(), **shown})
+
+    idle = "head"  # It has yet to run in forward, and is done in backward.
 
     return hook
 

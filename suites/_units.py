@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from torch import nn
 
-from fsdp_conformance.harness import World
+from fsdp_conformance.harness import Refused, Sharded, Situation, World
 
 T = TypeVar("T")
 
@@ -25,6 +26,29 @@ def owner(name: str, units: Iterable[str]) -> str:
 def owned(named: Mapping[str, T], unit: str, units: Sequence[str]) -> dict[str, T]:
     """The entries of `named` that `unit` manages itself."""
     return {name: value for name, value in named.items() if owner(name, units) == unit}
+
+
+@contextmanager
+def may_refuse_policy(world: World, absent: type[nn.Module]) -> Iterator[None]:
+    """Let a refusal of a policy for a class that the model lacks end the block: an error in the
+    adapter's words or, if it has none, one that names the class."""
+    __tracebackhide__ = True
+    with world.may_refuse(Situation.UNMATCHED_POLICY):
+        try:
+            yield
+        except Exception as raised:
+            worded = Situation.UNMATCHED_POLICY in world.adapter.wording
+            ours = isinstance(raised, AssertionError | Refused)
+            if worded or ours or absent.__name__ not in str(raised):
+                raise
+
+
+def is_unit(sharded: Sharded, path: str) -> bool:
+    try:
+        sharded.local_parameters(path)
+    except KeyError:
+        return False
+    return True
 
 
 def wrap_inner(world: World, model: nn.Module, units: Iterable[str], **arguments: Any) -> None:

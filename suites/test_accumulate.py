@@ -13,6 +13,7 @@ from fsdp_conformance.harness import (
     Level,
     OptimizerFactory,
     Precision,
+    Profile,
     Strategy,
     World,
     clause,
@@ -149,7 +150,7 @@ def test_mixed(fsdp_world: World, strategy: Strategy, precision: Precision | Non
     train_accumulating(fsdp_world.trial(recipe), SYNC, LOCAL, SYNC)
 
 
-@clause("accumulate.evaluation_between", Level.OPTIONAL)
+@clause("accumulate.evaluation_between", Level.OPTIONAL, profile=Profile.IRREGULAR)
 @cases("first", synced=SYNC, no_sync=LOCAL)
 def test_evaluation_between(fsdp_world: World, first: bool) -> None:
     """A forward without gradients between two backward passes must leave their sum alone."""
@@ -164,7 +165,7 @@ def test_evaluation_between(fsdp_world: World, first: bool) -> None:
     trial.check_state()
 
 
-@clause("accumulate.changing_parameters", Level.RECOMMENDED)
+@clause("accumulate.changing_parameters", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @cases("uses", more=("a", "ab"), fewer=("ab", "a"))
 @cases("precision", **PRECISIONS)
 @cases("first", synced=SYNC, no_sync=LOCAL)

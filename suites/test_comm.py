@@ -15,9 +15,11 @@ import torch
 from fsdp_conformance.harness import (
     Capability,
     Collective,
+    Effect,
     Level,
     Precision,
     Prefetch,
+    Profile,
     Sharded,
     Strategy,
     World,
@@ -146,7 +148,7 @@ def test_evaluation(fsdp_world: World) -> None:
     assert_moves(fsdp_world, wire, gathered=(0, 1), reduced=(0, 0))
 
 
-@clause("comm.frozen", Level.RECOMMENDED)
+@clause("comm.frozen", Level.RECOMMENDED, profile=Profile.FINE_TUNING)
 def test_frozen(fsdp_world: World) -> None:
     """Frozen units should not be reduced."""
     wire = Run(fsdp_world, freeze=["1", "2", "3"]).step()
@@ -218,7 +220,7 @@ def assert_same_order(world: World, wire: Sequence[Collective]) -> None:
     assert mine == first, "this rank's collectives differ from rank 0's"
 
 
-@clause("comm.same_order", Level.CORE)
+@clause("comm.same_order", Level.CORE, profile=Profile.TRAINING, effect=Effect.HANG)
 def test_same_order(fsdp_world: World) -> None:
     """All ranks must issue a step's collectives in the same order, also across process groups."""
     assert_same_order(fsdp_world, Run(fsdp_world).step())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import pytest
 import torch
@@ -32,6 +32,10 @@ Spelling = Callable[[torch.device], int | torch.device]
 each_spelling = cases("spell", index=lambda device: device.index, device=lambda device: device)
 each_start = cases("on_device", from_cpu=False, already_there=True)
 each_nesting = cases("units", single=(), nested=Nested.UNITS)
+
+
+def warns_as_declared(world: World, situation: Situation) -> AbstractContextManager[object]:
+    return world.warns(situation) if situation in world.adapter.wording else nullcontext()
 
 
 def assert_placed(
@@ -107,14 +111,15 @@ def test_id_with_options(fsdp_world: World, options: Arguments) -> None:
 @each_nesting
 @each_start
 def test_id_without_index(fsdp_world: World, on_device: bool, units: Sequence[str]) -> None:
-    """A `device_id` without an index must give a warning, and must mean the current device."""
+    """A `device_id` without an index must mean the current device. If the adapter words a warning
+    about that, the library must give it."""
     world = fsdp_world
 
     def by_hand(model: nn.Module) -> nn.Module:
         model.to(world.device if on_device else CPU)
         return wrap_all(world, model, units, device_id=torch.device(world.device.type))
 
-    with world.warns(Situation.DEVICE_WITHOUT_INDEX):
+    with warns_as_declared(world, Situation.DEVICE_WITHOUT_INDEX):
         trial = world.trial(world.recipe(Nested, units), by_hand=by_hand)
 
     assert_placed(trial.sharded, trial.probe, units, world.device)
@@ -126,15 +131,15 @@ def test_id_without_index(fsdp_world: World, on_device: bool, units: Sequence[st
 @each_nesting
 @cases("inputs", device_inputs=None, cpu_inputs=CPU)
 def test_stays_on_cpu(fsdp_world: World, inputs: torch.device | None, units: Sequence[str]) -> None:
-    """Without `device_id` a CPU module must stay on the CPU, with a warning. Once its owner has
-    moved it, it must train."""
+    """Without `device_id` a CPU module must stay on the CPU, with the warning that the adapter
+    words, if any. Once its owner has moved it, it must train."""
     world = fsdp_world
     world.require(*([Capability.MOVES_INPUTS] if inputs else []))
     recipe = world.recipe(Nested, units)
 
     def by_hand(model: nn.Module) -> nn.Module:
         probe = ModelProbe(model)
-        with world.warns(Situation.MODULE_ON_CPU):
+        with warns_as_declared(world, Situation.MODULE_ON_CPU):
             root = wrap_all(world, model, units)
         assert_placed(world.manage(root, recipe), probe, units, CPU)
         return root.to(world.device)

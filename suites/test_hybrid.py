@@ -40,6 +40,7 @@ from fsdp_conformance.suites._gradients import (
     train_accumulating,
     train_clipping,
 )
+from fsdp_conformance.suites._saving import assert_goes_on
 from fsdp_conformance.suites._units import owned
 
 HYBRID = Capability.HYBRID
@@ -216,4 +217,4 @@ def test_checkpoint(fsdp_world: World, tmp_path: Path) -> None:
     trial.sharded.load_shards(tmp_path, optimizer=True)
 
     assert_same_tensors(trial.sharded.full_state(), saved, "wrong state after loading")
-    trial.train(2)
+    assert_goes_on(trial)

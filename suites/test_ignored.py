@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import nn
 
@@ -22,7 +23,7 @@ from fsdp_conformance.models import Dense, Nested, WithExtras
 from fsdp_conformance.models.dense import Stage
 from fsdp_conformance.suites._cases import cases, each_optimizer
 from fsdp_conformance.suites._checks import assert_divided, require_ranks_differ, weights
-from fsdp_conformance.suites._units import owned, wrap_inner
+from fsdp_conformance.suites._units import is_unit, owned, wrap_inner
 
 IGNORED = Capability.IGNORED_MODULES
 
@@ -58,13 +59,20 @@ def test_differ_by_rank(fsdp_world: World, tell_root: bool, optimizer: Optimizer
 @each_optimizer
 def test_contains_unit(fsdp_world: World, optimizer: OptimizerFactory) -> None:
     """When an ignored module contains a unit, its plain parameters must stay out of the root's
-    shard, the unit must stay sharded, and training must average the gradients of that unit only."""
+    shard, and must keep their local gradients. That unit must be sharded and averaged, or be left
+    alone with the rest, or the model must be refused."""
     world = fsdp_world
-    units = ["inner.core", "head"]
-    trial = world.trial(world.recipe(Nested, units, ignored=["inner"], optimizer=optimizer))
+    recipe = world.recipe(Nested, ["inner.core", "head"], ignored=["inner"], optimizer=optimizer)
+    units = []
+    with world.may_refuse(Situation.IGNORED_UNIT):
+        units = ["inner.core"] * is_unit(world.shard(recipe), "inner.core") + ["head"]
+    if not units:
+        return
+    trial = world.trial(recipe, local=[] if "inner.core" in units else ["inner.core"])
 
     for _ in range(2):
-        whole = {name: w for name, w in weights(trial).items() if not trial.recipe.ignores(name)}
+        ignores = replace(recipe, units=tuple(units)).ignores
+        whole = {name: weight for name, weight in weights(trial).items() if not ignores(name)}
         for unit in ["", *units]:
             assert_divided(world, trial.sharded, unit, owned(whole, unit, units))
         trial.train(2)

@@ -15,6 +15,7 @@ from fsdp_conformance.harness import (
     Meter,
     Precision,
     Prefetch,
+    Profile,
     Strategy,
     World,
     adam,
@@ -27,6 +28,7 @@ from fsdp_conformance.suites._bounds import DEPTHS, RESTING, WORKING
 from fsdp_conformance.suites._cases import cases
 from fsdp_conformance.suites._footprint import Footprint, Phase, read_steps, sizes_on
 from fsdp_conformance.suites._gradients import LOCAL, SYNC
+from fsdp_conformance.suites._units import may_refuse_policy
 
 pytestmark = min_world_size(2)
 
@@ -38,10 +40,12 @@ LOW = Precision(BF16)
 @cases("units", nested=None, root_only=())
 def test_at_rest(fsdp_world: World, units: tuple[str, ...] | None) -> None:
     """At rest a rank must hold one share of the parameters, one of the gradients while there are
-    any, and one of each of the optimizer's moments, even if only the root is a unit."""
+    any, and one of each of the optimizer's moments, even if only the root is a unit.
+
+    The moments may be there before the first step."""
     footprint = Footprint(fsdp_world, units=units, optimizer=adam)
 
-    footprint.assert_holds(Phase.AFTER_SHARDING, 1)
+    footprint.assert_holds(Phase.AFTER_SHARDING, 1 + footprint.early_moments)
     footprint.assert_holds(Phase.AFTER_STEP, 4)
     footprint.assert_holds(Phase.WITHOUT_GRADIENTS, 3)
 
@@ -63,7 +67,7 @@ def test_peaks_with_prefetch(fsdp_world: World, prefetch: Prefetch) -> None:
     Footprint(fsdp_world, prefetch=prefetch).assert_sharded_training()
 
 
-@clause("memory.frozen_layers", Level.CORE)
+@clause("memory.frozen_layers", Level.CORE, profile=Profile.FINE_TUNING)
 @cases(
     "pattern",
     first=(lambda index, depth: index == 0, 0),
@@ -111,25 +115,29 @@ def test_releases_original(fsdp_world: World) -> None:
 
 @clause("memory.unmatched_policy", Level.OPTIONAL, needs=[Capability.CLASS_POLICY])
 def test_unmatched_policy(fsdp_world: World) -> None:
-    """Under a policy that matches no module the whole model may be gathered at once, but must still
-    be divided at rest."""
-    footprint = Footprint(fsdp_world, units=ClassPolicy((nn.Conv1d,)))
+    """A policy that matches no module may be refused. If it is not, the whole model may be gathered
+    at once, but must still be divided at rest."""
+    with may_refuse_policy(fsdp_world, nn.Conv1d):
+        footprint = Footprint(fsdp_world, units=ClassPolicy((nn.Conv1d,)))
 
-    footprint.assert_holds(Phase.AFTER_STEP, 2)
-    footprint.assert_holds(Phase.WITHOUT_GRADIENTS, 1)
+        footprint.assert_holds(Phase.AFTER_STEP, 2)
+        footprint.assert_holds(Phase.WITHOUT_GRADIENTS, 1)
 
 
 @clause("memory.grad_op", Level.OPTIONAL, needs=[Capability.SHARD_GRAD_OP])
 @cases("precision", fp32=None, bf16=LOW)
 def test_grad_op(fsdp_world: World, precision: Precision | None) -> None:
     """Without resharding after forward, a rank must hold only one whole copy, in the dtype that it
-    computes in, and only until backward. Gradients must not be whole for all layers at once."""
+    computes in, and only until backward. Gradients must not be whole for all layers at once.
+
+    Mixed precision may add its low-precision copy of the shards."""
     dtype = BF16 if precision else torch.float32
     footprint = Footprint(fsdp_world, strategy=Strategy.GRAD_OP, precision=precision, dtype=dtype)
+    low = 0.5 if precision else 0
 
-    footprint.assert_holds(Phase.AFTER_FORWARD, 1, wholes=dtype.itemsize / 4)
-    footprint.assert_holds(Phase.BACKWARD_PEAK, 2, wholes=dtype.itemsize / 4)
-    footprint.assert_holds(Phase.AFTER_BACKWARD, 2)
+    footprint.assert_holds(Phase.AFTER_FORWARD, 1 + low, wholes=dtype.itemsize / 4)
+    footprint.assert_holds(Phase.BACKWARD_PEAK, 2 + low, wholes=dtype.itemsize / 4)
+    footprint.assert_holds(Phase.AFTER_BACKWARD, 2 + low)
 
 
 @clause("memory.no_shard", Level.OPTIONAL, needs=[Capability.NO_SHARD])
@@ -184,7 +192,7 @@ def test_low_precision_masters(fsdp_world: World) -> None:
     footprint = Footprint(fsdp_world, prepare=lambda m: m.to(BF16), dtype=BF16, optimizer=adam)
 
     footprint.gradient_buffer *= 0.5
-    footprint.assert_holds(Phase.AFTER_SHARDING, 0.5)
+    footprint.assert_holds(Phase.AFTER_SHARDING, 0.5 * (1 + footprint.early_moments))
     footprint.assert_holds(Phase.AFTER_STEP, 2)
 
 

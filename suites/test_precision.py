@@ -14,7 +14,6 @@ from fsdp_conformance.harness import (
     ModelProbe,
     Policy,
     Precision,
-    Sharded,
     SizePolicy,
     Trial,
     World,
@@ -28,6 +27,7 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.models import Bundled, Nested, SmallIntegers, narrow_resnet, resnet50
 from fsdp_conformance.suites._cases import FP16, cases
 from fsdp_conformance.suites._checks import assert_dtype, assert_used, copies, weights
+from fsdp_conformance.suites._units import is_unit
 from fsdp_conformance.suites._wire import require_visible
 
 MIXED = Capability.MIXED_PRECISION
@@ -145,7 +145,10 @@ def test_exact_gradients(fsdp_world: World, param: Dtype, reduce: Dtype, offload
 @each_low
 def test_master_weights(fsdp_world: World, dtype: torch.dtype, offload: bool) -> None:
     """The optimizer must get fp32 gradients and update fp32 master weights, which must never pass
-    through the low precision."""
+    through the low precision, not even at the start.
+
+    Other clauses start from trainable weights that are exact in the low dtype."""
+    fsdp_world.rounds_weights = False
     precision = Precision(dtype, dtype, buffer_dtype(fsdp_world, dtype))
     recipe = fsdp_world.recipe(Nested, Nested.UNITS, precision=precision, cpu_offload=offload)
     trial = fsdp_world.trial(recipe)
@@ -204,14 +207,6 @@ def assert_only_norms_are_fp32(probe: ModelProbe, dtype: torch.dtype) -> None:
             del seen["input"]  # With fp32 parameters, the kernel computes in fp32 either way.
         floats = {name: each for name, each in seen.items() if each.dtype.is_floating_point}
         assert_dtype(floats, SINGLE if path in paths else dtype, f"the tensors of {path!r}")
-
-
-def is_unit(sharded: Sharded, path: str) -> bool:
-    try:
-        sharded.local_parameters(path)
-    except KeyError:
-        return False
-    return True
 
 
 def narrow(world: World, norm: Norm, dtype: torch.dtype, policy: Policy) -> Trial:

@@ -8,9 +8,11 @@ import torch
 
 from fsdp_conformance.harness import (
     Capability,
+    Effect,
     Level,
     OptimizerFactory,
     Precision,
+    Profile,
     Situation,
     Strategy,
     World,
@@ -75,7 +77,7 @@ def test_training(
     assert_used(trial, masters, "the forward after two steps")
 
 
-@clause("precision.buffer_updates", Level.OPTIONAL, needs=[MIXED])
+@clause("precision.buffer_updates", Level.OPTIONAL, needs=[MIXED], effect=Effect.INTERFACE)
 @cases("buffer", buffer_none=None, buffer_bf16=torch.bfloat16)
 def test_buffer_updates(fsdp_world: World, buffer: torch.dtype | None) -> None:
     """What forward writes to a buffer must last and stay per rank, also across a reading of the
@@ -104,6 +106,7 @@ def test_integer_inputs(fsdp_world: World) -> None:
     "precision.reduction_after_thaw",
     Level.OPTIONAL,
     needs=[MIXED, Capability.REDUCE_DTYPE, Capability.FREEZE_LATER],
+    profile=Profile.FINE_TUNING,
 )
 @world_size(2)
 def test_reduction_after_thaw(fsdp_world: World) -> None:
@@ -131,14 +134,17 @@ def test_large_mean(fsdp_world: World, strategy: Strategy) -> None:
     and in part after it passes."""
     world, half = fsdp_world, torch.float16
     recipe = world.recipe(TwoGains, ["a"], strategy=strategy, precision=Precision(half))
-    sharded = world.shard(recipe)
+    trial, sums = world.trial(recipe), world.adapter.gradient_reduction == "sum"
+    part = trial.loss_factor  # A sum that is meant has to fit.
     x = torch.full((5,), 2.0 ** math.ceil(16 - math.log2(world.size)))
 
-    sharded.backward(total(sharded.forward(x.to(world.device, half))))
+    trial.sharded.backward(total(trial.sharded.forward(x.to(world.device, half))) * part)
 
-    expected = dict.fromkeys(["a.w", "b.w"], x)
+    expected = dict.fromkeys(["a.w", "b.w"], x * part * (world.size if sums else 1))
     rounding = dict.fromkeys(expected, world.size * torch.finfo(half).eps)
-    assert_same_tensors(sharded.full_grads(), expected, "wrong mean of large gradients", rounding)
+    assert_same_tensors(
+        trial.sharded.full_grads(), expected, "wrong mean of large gradients", rounding
+    )
 
 
 @clause("precision.autocast", Level.OPTIONAL, needs=[Capability.AUTOCAST])
@@ -199,10 +205,17 @@ def test_overflow_on_one_rank(
     trial.train(2)
 
 
-@clause("precision.mixed_dtypes", Level.RECOMMENDED, needs=[Capability.LOW_PRECISION_MASTERS])
+@clause(
+    "precision.mixed_dtypes",
+    Level.OPTIONAL,
+    needs=[Capability.LOW_PRECISION_MASTERS],
+    profile=Profile.IRREGULAR,
+    effect=Effect.INTERFACE,
+    earlier_levels={"0.1": Level.RECOMMENDED},
+)
 @cases("low", first="a", last="b")
 def test_mixed_dtypes(fsdp_world: World, low: str) -> None:
-    """A unit whose parameters differ in dtype should be refused, or each should be trained in its
+    """A unit whose parameters differ in dtype must be refused, or each must be trained in its
     own dtype."""
     world = fsdp_world
 

@@ -69,7 +69,12 @@ def test_trains_on(fsdp_world: World, units: Sequence[str], optimizer: Optimizer
         trial.train(2)
 
 
-@clause("rewrap.outer_parameters", Level.RECOMMENDED, needs=REWRAP)
+@clause(
+    "rewrap.outer_parameters",
+    Level.OPTIONAL,
+    needs=REWRAP,
+    earlier_levels={"0.1": Level.RECOMMENDED},
+)
 def test_outer_parameters(fsdp_world: World) -> None:
     """When a trained module with parameters outside its inner units is wrapped again, it must
     either train on correctly or be refused clearly.

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from fsdp_conformance.harness import (
     Capability,
+    Effect,
     Level,
     Precision,
+    Profile,
     Situation,
     StateKind,
     Strategy,
@@ -62,7 +64,7 @@ def assert_loads(trial: Trial, state: State, load: Callable[[State], None]) -> N
     assert_identical(given, state, "the state that was handed in has changed")
 
 
-@clause("state.full", Level.CORE)
+@clause("state.full", Level.CORE, profile=Profile.TRAINING)
 @cases("model", buffers=Counted, tied=Tied, frozen=Frozen, tiny=Tiny)
 def test_full(fsdp_world: World, model: Factory) -> None:
     """The full state must have the plain model's names, shapes, dtypes and values, before and
@@ -78,7 +80,7 @@ def test_full(fsdp_world: World, model: Factory) -> None:
     assert_identical(state, world.gather(state)[0], "the state differs from rank 0's")
 
 
-@clause("state.into_plain_model", Level.CORE)
+@clause("state.into_plain_model", Level.CORE, profile=Profile.TRAINING)
 @cases("model", buffers=Counted, tied=Tied)
 def test_into_plain_model(fsdp_world: World, model: Factory) -> None:
     """A trained model's full state must load strictly into a differently seeded plain model,
@@ -96,7 +98,7 @@ def test_into_plain_model(fsdp_world: World, model: Factory) -> None:
     trial.check([output, *forward.outputs[1:]], "output of the plain model")
 
 
-@clause("state.reading_changes_nothing", Level.CORE)
+@clause("state.reading_changes_nothing", Level.CORE, profile=Profile.TRAINING)
 @cases("units", single=(), nested=UNITS)
 def test_reading_changes_nothing(fsdp_world: World, units: Sequence[str]) -> None:
     """Reading the full state before a forward, after a backward or after a step must change
@@ -114,7 +116,7 @@ def test_reading_changes_nothing(fsdp_world: World, units: Sequence[str]) -> Non
         trial.zero_grad()
 
 
-@clause("state.reading_before_backward", Level.RECOMMENDED)
+@clause("state.reading_before_backward", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @cases("strategy", full=Strategy.FULL, grad_op=Strategy.GRAD_OP)
 def test_reading_before_backward(fsdp_world: World, strategy: Strategy) -> None:
     """The full state should be readable between a forward and its backward, and that backward
@@ -222,7 +224,12 @@ def test_load_from_rank0(fsdp_world: World, options: Arguments) -> None:
     assert_loads(trial, reseeded(world, Tied)().state_dict(), load)
 
 
-@clause("state.load_mismatch", Level.OPTIONAL, needs=[Capability.LOAD_STATE_DICT])
+@clause(
+    "state.load_mismatch",
+    Level.OPTIONAL,
+    needs=[Capability.LOAD_STATE_DICT],
+    effect=Effect.LOST_STATE,
+)
 @cases(
     "change",
     missing_parameter={"inner.core.bias": None},

@@ -10,6 +10,7 @@ import torch
 
 from fsdp_conformance.harness import (
     Capability,
+    Effect,
     Level,
     OptimizerFactory,
     ParameterGroup,
@@ -19,6 +20,7 @@ from fsdp_conformance.harness import (
     adam,
     assert_same_tensors,
     clause,
+    default_loss,
     min_world_size,
     pairwise,
     precondition,
@@ -34,6 +36,8 @@ from fsdp_conformance.suites._saving import (
     WHOLE,
     Checkpoint,
     Factory,
+    as_the_world,
+    assert_goes_on,
     assert_identical,
     assert_loaded,
     assert_optimizer_state,
@@ -168,7 +172,12 @@ def test_resume_settings(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoi
     assert_resumes(world, trial, resumed)
 
 
-@clause("state.resume_scheduler", Level.OPTIONAL, needs=[Capability.OPTIMIZER_STATE])
+@clause(
+    "state.resume_scheduler",
+    Level.OPTIONAL,
+    needs=[Capability.OPTIMIZER_STATE],
+    effect=Effect.LOST_STATE,
+)
 @each_checkpoint
 def test_resume_scheduler(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:
     """A checkpoint, whole or sharded, must restore what a learning-rate scheduler has added to the
@@ -188,7 +197,7 @@ def test_resume_scheduler(fsdp_world: World, tmp_path: Path, checkpoint: Checkpo
     trial = trained(world, optimizer=scheduled(0.25))
     checkpoint.save(trial.sharded, tmp_path)
     resumed = stranger(world, optimizer=scheduled(0.5))
-    take_step(resumed, spare_batch(trial))
+    take_step(trial, resumed, spare_batch(trial))
 
     checkpoint.load(resumed, tmp_path)
 
@@ -207,7 +216,7 @@ def test_roll_back(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) ->
     checkpoint.save(trial.sharded, tmp_path)
     used = stranger(world, optimizer=adam)
     for _ in range(3):
-        take_step(used, spare_batch(trial))
+        take_step(trial, used, spare_batch(trial))
 
     checkpoint.load(used, tmp_path)
 
@@ -232,7 +241,7 @@ def test_saving_changes_nothing(fsdp_world: World, tmp_path: Path, checkpoint: C
         trial.finish_step()
         if step == 0:
             checkpoint.save(trial.sharded, tmp_path / "between")
-        take_step(undisturbed, forward.inputs[0][0])
+        take_step(trial, undisturbed, forward.inputs[0][0])
 
     assert_identical(trial.check_state(), undisturbed.full_state(), "saving changed the training")
 
@@ -360,22 +369,47 @@ def test_sharded_other_world(fsdp_world: World, tmp_path: Path, grow: bool) -> N
     """A sharded checkpoint of the model and its optimizer must load exactly on fewer ranks and on
     more, and training must go on from it.
 
-    The smaller world is all ranks but the last, which meanwhile trains a model of its own."""
+    The smaller world is all ranks but the last, which meanwhile trains a model of its own. While
+    it saves or loads it is torch's default group, as it would be after a restart."""
     world = fsdp_world
     part = world.subgroup([range(world.size - 1), [world.size - 1]])
     old, new = (part, world.group) if grow else (world.group, part)
     inside = world.rank < world.size - 1
     source = trained(world, optimizer=adam, group=old)
     if inside or not grow:
-        SHARDED.save(source.sharded, tmp_path)
+        with as_the_world(old):
+            SHARDED.save(source.sharded, tmp_path)
     target = world.trial(world.recipe(reseeded(world), UNITS, optimizer=adam, group=new))
     progress = progress_on_rank0(world, source)
 
     if inside or grow:
-        SHARDED.load(target.sharded, tmp_path)
+        with as_the_world(new):
+            SHARDED.load(target.sharded, tmp_path)
         assert_loaded(target, progress)
 
-    target.train(2)
+    assert_goes_on(target)
+
+
+@clause(
+    "state.sharded_within_group",
+    Level.RECOMMENDED,
+    needs=[*SHARDED.needs, Capability.SUBGROUP],
+    since="0.2",
+)
+@min_world_size(2)
+def test_sharded_within_group(fsdp_world: World, tmp_path: Path) -> None:
+    """A model in a process group of its own should save a sharded checkpoint without the ranks
+    outside that group."""
+    world = fsdp_world
+    part = world.subgroup([[0], range(1, world.size)])
+    sharded = world.shard(world.recipe(Counted, UNITS, optimizer=adam, group=part))
+    (x,) = Counted().batch(world.generator())
+    sharded.backward(default_loss(sharded.forward(x.to(world.device))))
+    sharded.step()
+
+    if world.rank == 0:
+        SHARDED.save(sharded, tmp_path)
+        assert any(tmp_path.iterdir()), "nothing was written"
 
 
 @clause("state.whole_other_world", Level.OPTIONAL, needs=[*WHOLE.needs, Capability.SUBGROUP])
@@ -393,7 +427,7 @@ def test_whole_other_world(fsdp_world: World, tmp_path: Path) -> None:
     WHOLE.load(target.sharded, tmp_path)
 
     assert_loaded(target, progress)
-    target.train(2)
+    assert_goes_on(target)
 
 
 @clause("state.within_group", Level.OPTIONAL, needs=[Capability.SUBGROUP])
@@ -406,7 +440,8 @@ def test_whole_other_world(fsdp_world: World, tmp_path: Path) -> None:
 )
 def test_within_group(fsdp_world: World, capability: Capability) -> None:
     """Models that train side by side, each in a process group of its own, must each give their own
-    model and optimizer state. A state dict for one rank goes to the group's first."""
+    model and optimizer state. A state dict for one rank goes to the group's first, or only to
+    the world's rank 0."""
     world = fsdp_world
     world.require(capability)
     group = world.subgroup([range(0, world.size, 2), range(1, world.size, 2)])
@@ -422,7 +457,7 @@ def test_within_group(fsdp_world: World, capability: Capability) -> None:
         assert_identical(trial.sharded.state_dict(), expected, "wrong state dict")
     else:
         state = trial.sharded.rank0_state_dict()
-        if group.rank() == 0:
+        if world.rank == 0 or (group.rank() == 0 and "gate" in state):
             assert_identical(state, expected, "wrong state dict on the group's first rank")
         else:
             assert "gate" not in state, "only the group's first rank may get parameters"

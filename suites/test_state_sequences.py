@@ -8,7 +8,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal
 
-from fsdp_conformance.harness import Capability, Level, World, clause, min_world_size
+from fsdp_conformance.harness import (
+    Capability,
+    Effect,
+    Level,
+    Profile,
+    World,
+    clause,
+    min_world_size,
+)
 from fsdp_conformance.models.dense import Nested
 from fsdp_conformance.suites._cases import cases
 from fsdp_conformance.suites._saving import SHARDED, WHOLE
@@ -28,14 +36,24 @@ from fsdp_conformance.suites.scenarios import (
 )
 
 
-@clause("state.saving_before_backward", Level.RECOMMENDED, needs=[Capability.SHARDED_CHECKPOINT])
+@clause(
+    "state.saving_before_backward",
+    Level.RECOMMENDED,
+    needs=[Capability.SHARDED_CHECKPOINT],
+    profile=Profile.IRREGULAR,
+)
 def test_saving_before_backward(fsdp_world: World, tmp_path: Path) -> None:
     """Writing a sharded checkpoint between a forward and its backward should change nothing."""
     steps = (*TRAIN, Forward(), Save("sharded"), Backward(), Step())
     play(over(UNIT, *steps), fsdp_world, tmp_path)
 
 
-@clause("state.reading_before_recompute", Level.RECOMMENDED, needs=[Capability.STATE_DICT])
+@clause(
+    "state.reading_before_recompute",
+    Level.RECOMMENDED,
+    needs=[Capability.STATE_DICT],
+    profile=Profile.IRREGULAR,
+)
 @cases("precision", fp32="fp32", bf16="bf16")
 def test_reading_before_recompute(fsdp_world: World, precision: str) -> None:
     """Reading the state dict between a forward and its backward should not disturb a unit that is
@@ -64,7 +82,12 @@ def test_resume_unused(
     play(over(Node(unit=True, spare=not skip), *steps, optimizer="adam"), fsdp_world, tmp_path)
 
 
-@clause("state.after_idle_prefetch", Level.RECOMMENDED, needs=[Capability.FORWARD_PREFETCH])
+@clause(
+    "state.after_idle_prefetch",
+    Level.RECOMMENDED,
+    needs=[Capability.FORWARD_PREFETCH],
+    profile=Profile.IRREGULAR,
+)
 @cases("precision", fp32="fp32", bf16="bf16")
 def test_after_idle_prefetch(fsdp_world: World, precision: str) -> None:
     """The state should be readable after a forward that prefetched a unit and then left it out."""
@@ -81,7 +104,10 @@ def test_load_shards_after_evaluation(fsdp_world: World, tmp_path: Path) -> None
 
 
 @clause(
-    "summon.inner_first_frees", Level.RECOMMENDED, needs=[Capability.SUMMON, Capability.SUMMON_UNIT]
+    "summon.inner_first_frees",
+    Level.RECOMMENDED,
+    needs=[Capability.SUMMON, Capability.SUMMON_UNIT],
+    effect=Effect.WASTE,
 )
 @min_world_size(2)
 def test_inner_first_frees(fsdp_world: World) -> None:

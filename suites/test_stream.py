@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fsdp_conformance.harness import (
     Capability,
+    Effect,
     Level,
     ModelProbe,
     Precision,
@@ -261,7 +262,7 @@ def count_overlaps(check: RaceCheck) -> int:
     )
 
 
-@clause("stream.prefetch_overlaps", Level.RECOMMENDED)
+@clause("stream.prefetch_overlaps", Level.RECOMMENDED, profile=None, effect=Effect.WASTE)
 @cases("prefetch", backward=Prefetch.BACKWARD, forward=Prefetch.FORWARD)
 def test_prefetch_overlaps(fsdp_world: World, prefetch: Prefetch) -> None:
     """Where prefetching is asked for, the gather of each inner unit but the first should be issued

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fsdp_conformance.harness import (
     Capability,
+    Effect,
     Level,
     Precision,
     Situation,
@@ -38,6 +39,7 @@ from fsdp_conformance.suites._summoning import (
     assert_within_scope,
     attempt,
     edit,
+    masters_behind,
     nested,
     shown_whole,
 )
@@ -61,13 +63,16 @@ each_recursion = cases("recurse", recurse=True, shallow=False)
 @each_option
 def test_values(fsdp_world: World, options: Arguments, steps: int) -> None:
     """In a summon every parameter must have exactly the plain model's shape and values, in full
-    precision and on the rank's device."""
+    precision and on the rank's device.
+
+    Here and below, the waiver `summon_compute_copy` lets it show the values rounded to the dtype
+    that forward computes in. The master weights themselves must be none the worse for that."""
     trial = nested(fsdp_world, steps, **options)
 
     with fsdp_world.summon(trial.sharded):
         summoned = assert_summoned(fsdp_world, trial, {})
 
-    assert_were_weights(summoned, trial)
+    assert_were_weights(fsdp_world, summoned, trial)
     trial.train(1)
 
 
@@ -88,7 +93,7 @@ def test_scope(fsdp_world: World, unit: str, recurse: bool) -> None:
         summoned = copies({name: trial.probe.parameters()[name] for name in names})
 
     before.assert_restored("after the summon")
-    assert_were_weights(summoned, trial)
+    assert_were_weights(fsdp_world, summoned, trial)
     trial.train(1)
 
 
@@ -122,7 +127,7 @@ def test_destination(fsdp_world: World, destination: Arguments, options: Argumen
             before.assert_restored("during a summon on rank 0 only")
 
     before.assert_restored("after the summon")
-    assert_were_weights(summoned, trial)
+    assert_were_weights(fsdp_world, summoned, trial)
     trial.train(1)
 
 
@@ -140,7 +145,7 @@ def test_busy_device(fsdp_world: World, destination: Arguments, options: Argumen
     with fsdp_world.summon(trial.sharded, **destination):
         summoned = assert_summoned(fsdp_world, trial, destination)
 
-    assert_were_weights(summoned, trial)
+    assert_were_weights(fsdp_world, summoned, trial)
     trial.zero_grad()
     trial.train(1)
 
@@ -156,9 +161,10 @@ def test_writeback(fsdp_world: World, unit: str, options: Arguments, steps: int)
     """With `writeback` an edit must persist exactly, in every element and in the next forward, and
     nothing else may change."""
     trial = nested(fsdp_world, steps, **options)
+    masters = masters_behind(fsdp_world, trial)
 
     with fsdp_world.summon(trial.sharded, writeback=True):
-        before = copies(trial.probe.parameters())
+        before = masters or copies(trial.probe.parameters())
         edited = edit(trial, unit)
 
     trial.expect(edited)
@@ -193,9 +199,10 @@ def test_writeback_from_cpu(fsdp_world: World, options: Arguments) -> None:
 def test_discard(fsdp_world: World, unit: str, options: Arguments, steps: int) -> None:
     """Without `writeback` an edit must be discarded, in every element and in the next forward."""
     trial = nested(fsdp_world, steps, **options)
+    masters = masters_behind(fsdp_world, trial)
 
     with fsdp_world.summon(trial.sharded, writeback=False):
-        before = copies(trial.probe.parameters())
+        before = masters or copies(trial.probe.parameters())
         edit(trial, unit)
 
     forward = trial.forward()
@@ -222,7 +229,7 @@ def test_discard_on_one_rank(fsdp_world: World, unit: str, options: Arguments) -
         edited = edit(trial, unit)
 
     state = trial.sharded.full_state()
-    kept = any(torch.equal(state[name], value) for name, value in edited.items())
+    kept = any(torch.equal(state[name], value.float()) for name, value in edited.items())
     if kept and not options.get("cpu_offload"):
         trial.expect(edited)
     trial.check_state()
@@ -255,7 +262,8 @@ def test_rank0_writeback_refused(fsdp_world: World, recurse: bool) -> None:
 @clause("summon.in_forward_refused", Level.OPTIONAL, needs=[SUMMON])
 @cases("layer", outer="stem", inner="inner.core")
 def test_in_forward_refused(fsdp_world: World, layer: str) -> None:
-    """A summon during forward must be refused, and must not disturb that step."""
+    """A summon during forward must be refused or, with `summon_in_pass`, must show a unit that is
+    not in use. It must not disturb that step."""
     trial = nested(fsdp_world)
     attempts: list[bool] = []
     hook = attempt(fsdp_world, trial, Situation.SUMMON_IN_FORWARD, attempts)
@@ -269,7 +277,8 @@ def test_in_forward_refused(fsdp_world: World, layer: str) -> None:
 @clause("summon.in_backward_refused", Level.OPTIONAL, needs=[SUMMON])
 @cases("layer", outer="stem", inner="inner.core")
 def test_in_backward_refused(fsdp_world: World, layer: str) -> None:
-    """A summon during backward must be refused, and must not disturb that step."""
+    """A summon during backward must be refused or, with `summon_in_pass`, must show a unit that is
+    not in use. It must not disturb that step."""
     trial = nested(fsdp_world)
     attempts: list[bool] = []
 
@@ -283,7 +292,7 @@ def test_in_backward_refused(fsdp_world: World, layer: str) -> None:
     precondition(len(attempts) == 2, "a summon was tried in each backward")
 
 
-@clause("summon.exception_reshards", Level.OPTIONAL, needs=[SUMMON, LOCAL])
+@clause("summon.exception_reshards", Level.OPTIONAL, needs=[SUMMON, LOCAL], effect=Effect.WASTE)
 @min_world_size(2)
 @each_option
 @cases(
@@ -307,7 +316,12 @@ def test_exception_reshards(fsdp_world: World, arguments: Arguments, options: Ar
 # What is gathered around forward and backward
 
 
-@clause("summon.resting_state", Level.OPTIONAL, needs=[Capability.KEEPS_ROOT_GATHERED])
+@clause(
+    "summon.resting_state",
+    Level.OPTIONAL,
+    needs=[Capability.KEEPS_ROOT_GATHERED],
+    effect=Effect.WASTE,
+)
 @min_world_size(2)
 @each_option
 def test_resting_state(fsdp_world: World, options: Arguments) -> None:
@@ -324,7 +338,7 @@ def test_resting_state(fsdp_world: World, options: Arguments) -> None:
     trial.check_state()
 
 
-@clause("summon.keeps_state", Level.OPTIONAL, needs=[SUMMON, LOCAL])
+@clause("summon.keeps_state", Level.OPTIONAL, needs=[SUMMON, LOCAL], effect=Effect.WASTE)
 @min_world_size(2)
 @each_option
 @each_destination
@@ -393,7 +407,12 @@ def test_names(fsdp_world: World, prefix: str, recurse: bool) -> None:
     trial.train(1)
 
 
-@clause("summon.names_on_root", Level.OPTIONAL, needs=[SUMMON, Capability.SUMMON_NAMES])
+@clause(
+    "summon.names_on_root",
+    Level.RECOMMENDED,
+    needs=[SUMMON, Capability.SUMMON_NAMES],
+    earlier_levels={"0.1": Level.OPTIONAL},
+)
 @each_recursion
 @each_prefix
 def test_names_on_root(fsdp_world: World, prefix: str, recurse: bool) -> None:
@@ -421,6 +440,7 @@ def test_shards_divide(fsdp_world: World, options: Arguments, steps: int) -> Non
     with fsdp_world.summon(trial.sharded):
         whole = copies(trial.probe.parameters())
 
+    whole = masters_behind(fsdp_world, trial) or whole
     for unit in ALL_UNITS:
         assert_divided(fsdp_world, trial.sharded, unit, owned(whole, unit, ALL_UNITS))
     trial.train(1)
@@ -444,5 +464,5 @@ def test_flat_shard(fsdp_world: World, precision: Precision | None) -> None:
         flat = torch.cat([each.flatten() for each in whole.values()])
         mine = flat[world.rank * length :][:length]
         assert_close(shard[: len(mine)], mine, "this rank's slice")
-        assert_were_weights(whole, trial)
+        assert_were_weights(world, whole, trial)
         trial.train(1)

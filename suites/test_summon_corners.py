@@ -40,7 +40,7 @@ def test_low_parameters_only(fsdp_world: World) -> None:
     with fsdp_world.summon(trial.sharded):
         summoned = assert_summoned(fsdp_world, trial, {})
 
-    assert_were_weights(summoned, trial)
+    assert_were_weights(fsdp_world, summoned, trial)
 
 
 @clause("summon.writeback_frozen", Level.OPTIONAL, needs=EDITS)

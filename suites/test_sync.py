@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fsdp_conformance.harness import (
     Capability,
     ClassPolicy,
+    Effect,
     Level,
     Policy,
     Trial,
@@ -136,6 +137,7 @@ def test_within_group(fsdp_world: World) -> None:
     "sync.off_by_default",
     Level.OPTIONAL,
     needs=[Capability.NO_DEFAULT_SYNC, Capability.LOCAL_PARAMETERS],
+    effect=Effect.INTERFACE,
 )
 @min_world_size(2)
 @cases("units", single=(), nested=Nested.UNITS)

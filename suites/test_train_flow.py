@@ -14,6 +14,7 @@ from fsdp_conformance.harness import (
     OptimizerFactory,
     Pass,
     Precision,
+    Profile,
     Strategy,
     Trial,
     World,
@@ -126,7 +127,7 @@ def test_reuse_options(fsdp_world: World, strategy: Strategy, offload: bool) -> 
     trial.check_state()
 
 
-@clause("train.separate_backwards", Level.RECOMMENDED)
+@clause("train.separate_backwards", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @pairwise(
     strategy=STRATEGIES,
     units={"nested": Scales.UNITS, "single": ()},
@@ -179,7 +180,7 @@ def test_evaluation_options(fsdp_world: World, options: Arguments) -> None:
     trial.check_state()
 
 
-@clause("train.forward_before_step", Level.CORE)
+@clause("train.forward_before_step", Level.CORE, profile=Profile.IRREGULAR)
 @each_division
 def test_forward_before_step(fsdp_world: World, units: Sequence[str]) -> None:
     """A forward without gradients between a backward and its step must leave the gradients as
@@ -187,7 +188,7 @@ def test_forward_before_step(fsdp_world: World, units: Sequence[str]) -> None:
     evaluate_before_each_step(exact_trial(fsdp_world, units=units))
 
 
-@clause("train.forward_before_step_options", Level.OPTIONAL)
+@clause("train.forward_before_step_options", Level.OPTIONAL, profile=Profile.IRREGULAR)
 @each_setting
 def test_forward_before_step_options(fsdp_world: World, options: Arguments) -> None:
     """Under every strategy, CPU offload and mixed precision, a forward without gradients between
@@ -195,7 +196,7 @@ def test_forward_before_step_options(fsdp_world: World, options: Arguments) -> N
     evaluate_before_each_step(exact_trial(fsdp_world, **options))
 
 
-@clause("train.abandoned_forward", Level.CORE)
+@clause("train.abandoned_forward", Level.CORE, profile=Profile.IRREGULAR)
 @each_division
 def test_abandoned_forward(fsdp_world: World, units: Sequence[str]) -> None:
     """A forward that records a graph, but whose output is dropped without a backward, must have no
@@ -203,7 +204,7 @@ def test_abandoned_forward(fsdp_world: World, units: Sequence[str]) -> None:
     abandon_a_forward_before_each_step(exact_trial(fsdp_world, units=units))
 
 
-@clause("train.abandoned_forward_options", Level.OPTIONAL)
+@clause("train.abandoned_forward_options", Level.OPTIONAL, profile=Profile.IRREGULAR)
 @each_setting
 @each_division
 def test_abandoned_forward_options(
@@ -214,7 +215,12 @@ def test_abandoned_forward_options(
     abandon_a_forward_before_each_step(exact_trial(fsdp_world, units=units, **options))
 
 
-@clause("train.late_optimizer", Level.OPTIONAL, needs=[Capability.LATE_OPTIMIZER])
+@clause(
+    "train.late_optimizer",
+    Level.OPTIONAL,
+    needs=[Capability.LATE_OPTIMIZER],
+    profile=Profile.IRREGULAR,
+)
 @each_strategy
 @cases("evaluated", after_evaluation=True, after_training=False)
 def test_late_optimizer(fsdp_world: World, evaluated: bool, strategy: Strategy) -> None:
@@ -264,7 +270,7 @@ def test_reentrant_checkpointing(
     train_checkpointed(fsdp_world, True, span, strategy=strategy, cpu_offload=offload)
 
 
-@clause("train.view_changed_in_place", Level.RECOMMENDED)
+@clause("train.view_changed_in_place", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @each_strategy
 @cases("changed", root="", inner="inner")
 def test_view_changed_in_place(fsdp_world: World, changed: str, strategy: Strategy) -> None:
@@ -281,7 +287,7 @@ def test_view_changed_in_place(fsdp_world: World, changed: str, strategy: Strate
     trial.check_state()
 
 
-@clause("train.input_changed_in_place", Level.RECOMMENDED)
+@clause("train.input_changed_in_place", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @cases("freeze", trainable=(), frozen=["1"])
 def test_input_changed_in_place(fsdp_world: World, freeze: Sequence[str]) -> None:
     """A unit that changes its input in place, as one does that starts with an in-place activation,
@@ -293,7 +299,7 @@ def test_input_changed_in_place(fsdp_world: World, freeze: Sequence[str]) -> Non
     fsdp_world.trial(fsdp_world.recipe(frozen(build, freeze), ["1"])).train(2)
 
 
-@clause("train.hidden_value", Level.RECOMMENDED)
+@clause("train.hidden_value", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @each_strategy
 @cases("parts", root=["stem"], inner=["inner"], without_output=PARTS)
 def test_hidden_value(fsdp_world: World, parts: Sequence[str], strategy: Strategy) -> None:

@@ -11,6 +11,7 @@ from fsdp_conformance.harness import (
     Level,
     OptimizerFactory,
     Precision,
+    Profile,
     Strategy,
     World,
     adam,
@@ -38,7 +39,7 @@ from fsdp_conformance.suites._training import (
 FREEZE_LATER = Capability.FREEZE_LATER
 
 
-@clause("train.frozen_units", Level.CORE)
+@clause("train.frozen_units", Level.CORE, profile=Profile.FINE_TUNING)
 @cases("optimizer", sgd=sgd, adamw=adamw)
 @cases(
     "paths",
@@ -90,7 +91,10 @@ def test_freeze_later(fsdp_world: World, first: bool, strategy: Strategy) -> Non
 
 
 @clause(
-    "train.thaw_in_low_precision", Level.OPTIONAL, needs=[FREEZE_LATER, Capability.MIXED_PRECISION]
+    "train.thaw_in_low_precision",
+    Level.OPTIONAL,
+    needs=[FREEZE_LATER, Capability.MIXED_PRECISION],
+    profile=Profile.IRREGULAR,
 )
 @each_strategy
 @cases("unit", root="", inner="inner")
@@ -109,7 +113,7 @@ def test_thaw_in_low_precision(fsdp_world: World, unit: str, strategy: Strategy)
     exact_steps(trial, 1)
 
 
-@clause("train.unused_units", Level.CORE)
+@clause("train.unused_units", Level.CORE, profile=Profile.IRREGULAR)
 @cases(
     "schedule",
     never_used=(adam, [(0, 2)] * 3),
@@ -128,7 +132,7 @@ def test_unused_units(
     train_with(trial, "route", routes)
 
 
-@clause("train.unused_parameters", Level.CORE)
+@clause("train.unused_parameters", Level.CORE, profile=Profile.IRREGULAR)
 @each_part
 def test_unused_parameters(fsdp_world: World, part: str) -> None:
     """A parameter that no rank uses in a step must get no gradient in that step, while the others
@@ -143,7 +147,7 @@ def test_unused_parameters(fsdp_world: World, part: str) -> None:
     trial.check_state()
 
 
-@clause("train.unused_units_rest", Level.RECOMMENDED)
+@clause("train.unused_units_rest", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @each_strategy
 def test_unused_units_rest(fsdp_world: World, strategy: Strategy) -> None:
     """The optimizer should pass over a unit that no rank called in a step: neither momentum nor
@@ -152,7 +156,7 @@ def test_unused_units_rest(fsdp_world: World, strategy: Strategy) -> None:
     train_with(fsdp_world.trial(recipe), "route", [(0, 1), (0, 2), (0, 1)])
 
 
-@clause("train.unused_parameters_rest", Level.RECOMMENDED)
+@clause("train.unused_parameters_rest", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @each_part
 def test_unused_parameters_rest(fsdp_world: World, part: str) -> None:
     """The optimizer should pass over a parameter that no rank used in a step, although others of
@@ -166,7 +170,7 @@ def test_unused_parameters_rest(fsdp_world: World, part: str) -> None:
     trial.check_state()
 
 
-@clause("train.used_by_some_ranks", Level.RECOMMENDED)
+@clause("train.used_by_some_ranks", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @min_world_size(2)
 @each_strategy
 @each_part

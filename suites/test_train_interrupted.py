@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pytest
 import torch
 
-from fsdp_conformance.harness import Level, World, clause
+from fsdp_conformance.harness import Level, Profile, World, clause
 from fsdp_conformance.models.scales import Scales
 from fsdp_conformance.suites._cases import cases, total
 from fsdp_conformance.suites._training import each_part, exact_steps, exact_trial
@@ -17,7 +17,7 @@ class Interruption(Exception):
     """Stands for running out of memory."""
 
 
-@clause("train.failed_forward", Level.RECOMMENDED)
+@clause("train.failed_forward", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @each_part
 def test_failed_forward(fsdp_world: World, part: str) -> None:
     """When a forward raises at the same point on all ranks, as on a batch that is too large, the
@@ -35,7 +35,7 @@ def test_failed_forward(fsdp_world: World, part: str) -> None:
     exact_steps(trial)
 
 
-@clause("train.input_gradient_first", Level.RECOMMENDED)
+@clause("train.input_gradient_first", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @cases("units", single=(), nested=Scales.UNITS)
 def test_input_gradient_first(fsdp_world: World, units: Sequence[str]) -> None:
     """`torch.autograd.grad` for the input alone, as in adversarial training, should give that

@@ -5,9 +5,7 @@ Each is the general form of a fault that a generated scenario found.
 
 from __future__ import annotations
 
-from typing import Any
-
-from fsdp_conformance.harness import Capability, Level, World, clause
+from fsdp_conformance.harness import Capability, Level, Profile, World, clause
 from fsdp_conformance.suites._cases import cases
 from fsdp_conformance.suites._sequences import TRAIN, UNIT, over
 from fsdp_conformance.suites.scenarios import (
@@ -22,8 +20,15 @@ from fsdp_conformance.suites.scenarios import (
     play,
 )
 
+TWICE = Node(unit=True, twice=True, checkpoint="reentrant")
 
-@clause("train.reentrant_part", Level.RECOMMENDED, needs=[Capability.REENTRANT_CHECKPOINT])
+
+@clause(
+    "train.reentrant_part",
+    Level.RECOMMENDED,
+    needs=[Capability.REENTRANT_CHECKPOINT],
+    profile=Profile.IRREGULAR,
+)
 @cases(
     "child",
     root=Node(children=(Node(checkpoint="reentrant"),)),
@@ -36,16 +41,30 @@ def test_reentrant_part(fsdp_world: World, precision: str, child: Node) -> None:
     play(over(child, *TRAIN, precision=precision), fsdp_world)
 
 
-@clause("train.reentrant_twice", Level.RECOMMENDED, needs=[Capability.REENTRANT_CHECKPOINT])
-@cases("options", fp32={}, bf16={"precision": "bf16"}, offload={"offload": True})
-def test_reentrant_twice(fsdp_world: World, options: dict[str, Any]) -> None:
+@clause(
+    "train.reentrant_twice",
+    Level.RECOMMENDED,
+    needs=[Capability.REENTRANT_CHECKPOINT],
+    profile=Profile.IRREGULAR,
+)
+@cases(
+    "scenario",
+    fp32=over(TWICE, *TRAIN),
+    bf16=over(TWICE, *TRAIN, precision="bf16"),
+    offload=over(TWICE, *TRAIN, offload=True),
+)
+def test_reentrant_twice(fsdp_world: World, scenario: Scenario) -> None:
     """A unit that is called twice, each time under a reentrant checkpoint, should get the gradients
     of both calls."""
-    child = Node(unit=True, twice=True, checkpoint="reentrant")
-    play(over(child, *TRAIN, **options), fsdp_world)
+    play(scenario, fsdp_world)
 
 
-@clause("train.unused_units_offload", Level.OPTIONAL, needs=[Capability.CPU_OFFLOAD])
+@clause(
+    "train.unused_units_offload",
+    Level.OPTIONAL,
+    needs=[Capability.CPU_OFFLOAD],
+    profile=Profile.IRREGULAR,
+)
 def test_unused_units_offload(fsdp_world: World) -> None:
     """Under CPU offload, a unit that no rank calls in a step must not get the gradient of an
     earlier step."""
@@ -53,14 +72,24 @@ def test_unused_units_offload(fsdp_world: World) -> None:
     play(over(UNIT, *steps, offload=True), fsdp_world)
 
 
-@clause("train.freeze_after_evaluation", Level.OPTIONAL, needs=[Capability.FREEZE_LATER])
+@clause(
+    "train.freeze_after_evaluation",
+    Level.OPTIONAL,
+    needs=[Capability.FREEZE_LATER],
+    profile=Profile.IRREGULAR,
+)
 @cases("strategy", full="full", grad_op="grad-op")
 def test_freeze_after_evaluation(fsdp_world: World, strategy: str) -> None:
     """A unit that is frozen right after an evaluation must stay frozen."""
     play(over(UNIT, *TRAIN, Evaluate(), Freeze("a"), *TRAIN, strategy=strategy), fsdp_world)
 
 
-@clause("train.idle_without_sharding", Level.RECOMMENDED, needs=[Capability.NO_SHARD])
+@clause(
+    "train.idle_without_sharding",
+    Level.RECOMMENDED,
+    needs=[Capability.NO_SHARD],
+    profile=Profile.IRREGULAR,
+)
 @cases(
     "scenario",
     called=over(
@@ -76,7 +105,7 @@ def test_idle_without_sharding(fsdp_world: World, scenario: Scenario) -> None:
     play(scenario, fsdp_world)
 
 
-@clause("train.evaluation_before_recompute", Level.RECOMMENDED)
+@clause("train.evaluation_before_recompute", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @cases("unit", root=False, inner=True)
 def test_evaluation_before_recompute(fsdp_world: World, unit: bool) -> None:
     """A forward without gradients, between a forward and its backward, should not disturb a part of

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from torch import nn
@@ -12,9 +13,11 @@ from fsdp_conformance.harness import (
     AlwaysPolicy,
     Capability,
     ClassPolicy,
+    Effect,
     Level,
     OptimizerFactory,
     Policy,
+    Profile,
     Situation,
     SizePolicy,
     Strategy,
@@ -38,11 +41,18 @@ from fsdp_conformance.suites._checks import (
     weights,
 )
 from fsdp_conformance.suites._gradients import SYNC, train_accumulating
-from fsdp_conformance.suites._stepping import StepProbe, assert_each_once, assert_shared_out
-from fsdp_conformance.suites._units import owned, owner, wrap_all
+from fsdp_conformance.suites._stepping import (
+    EarlyState,
+    StepProbe,
+    assert_each_once,
+    assert_shared_out,
+)
+from fsdp_conformance.suites._units import is_unit, may_refuse_policy, owned, owner, wrap_all
 
 LOCAL = Capability.LOCAL_PARAMETERS
 LEAVES = ("stem", "inner.entry", "inner.core", "head")
+LARGE = ("stem", "inner.entry")
+"""The leaves with over 41 elements. `inner` has 40 besides."""
 
 Layout = tuple[Callable[[], nn.Module], Sequence[str]]
 """A model and its units."""
@@ -58,11 +68,14 @@ def elements(trial: Trial) -> int:
     return sum(each.numel() for each in trial.reference.masters.values())
 
 
-def assert_policy_picks(world: World, policy: Policy, units: Sequence[str]) -> None:
-    """Collective: under `policy`, `Nested` has these units with parameters, and trains."""
+def assert_policy_picks(world: World, policy: Policy, *choices: Sequence[str]) -> None:
+    """Collective: under `policy`, the units with parameters that `Nested` has are one of these
+    choices, and it trains. A failure speaks of the first."""
     __tracebackhide__ = True
     trial = world.trial(world.recipe(Nested, policy))
     whole = weights(trial)
+    found = {path for path in (*LEAVES, "inner") if is_unit(trial.sharded, path)}
+    units = next((each for each in choices if set(each) == found), choices[0])
     for unit in [*units, ""]:
         try:
             assert_divided(world, trial.sharded, unit, owned(whole, unit, units))
@@ -95,7 +108,7 @@ def test_listed_units(fsdp_world: World, layout: Layout) -> None:
     trial.check_state()
 
 
-@clause("wrap.parameters_divided", Level.CORE)
+@clause("wrap.parameters_divided", Level.CORE, profile=Profile.MEMORY, effect=Effect.WASTE)
 @min_world_size(2)
 @each_division
 def test_parameters_divided(fsdp_world: World, units: Sequence[str]) -> None:
@@ -114,7 +127,7 @@ def test_parameters_divided(fsdp_world: World, units: Sequence[str]) -> None:
         assert_each_once(held, weights(trial), "the parameters")
 
 
-@clause("wrap.gradients_divided", Level.CORE)
+@clause("wrap.gradients_divided", Level.CORE, profile=Profile.MEMORY, effect=Effect.WASTE)
 @min_world_size(2)
 @each_division
 def test_gradients_divided(fsdp_world: World, units: Sequence[str]) -> None:
@@ -129,7 +142,7 @@ def test_gradients_divided(fsdp_world: World, units: Sequence[str]) -> None:
         assert_shared_out(world, probe.take().get("grad"), elements(trial), "gradients")
 
 
-@clause("wrap.optimizer_state_divided", Level.CORE)
+@clause("wrap.optimizer_state_divided", Level.CORE, profile=Profile.MEMORY, effect=Effect.WASTE)
 @min_world_size(2)
 @each_division
 def test_optimizer_state_divided(fsdp_world: World, units: Sequence[str]) -> None:
@@ -145,7 +158,7 @@ def test_optimizer_state_divided(fsdp_world: World, units: Sequence[str]) -> Non
         assert_shared_out(world, held.get(moment), elements(trial), f"Adam's {moment}")
 
 
-@clause("wrap.memory_divided", Level.CORE)
+@clause("wrap.memory_divided", Level.CORE, profile=Profile.MEMORY, effect=Effect.WASTE)
 @min_world_size(2)
 def test_memory_divided(fsdp_world: World) -> None:
     """After sharding, after a backward and after a step, a rank's device must hold no more than
@@ -169,9 +182,11 @@ def test_memory_divided(fsdp_world: World) -> None:
         limit += sum(world.granularity().most_added(t.nbytes / world.size) for t in tensors)
         assert held <= limit, f"{when} the device holds {held} bytes, and may hold {limit}"
 
-    sharded = world.shard(world.recipe(wide(world), Wide.UNITS, optimizer=adam))
-    assert_holds(1 + world.supports(Capability.GRADIENT_BUFFER), "after sharding")
-    for moments in (0, 2):
+    optimizer = EarlyState(adam)
+    sharded = world.shard(world.recipe(wide(world), Wide.UNITS, optimizer=optimizer))
+    early = optimizer.moments()
+    assert_holds(1 + early + world.supports(Capability.GRADIENT_BUFFER), "after sharding")
+    for moments in (early, 2):
         sharded.backward(default_loss(sharded.forward(x)))
         assert_holds(2 + moments, "after a backward")
         sharded.step()
@@ -179,7 +194,7 @@ def test_memory_divided(fsdp_world: World) -> None:
         assert_holds(4, "after a step")
 
 
-@clause("wrap.freed_after_use", Level.CORE)
+@clause("wrap.freed_after_use", Level.CORE, profile=Profile.MEMORY, effect=Effect.WASTE)
 @min_world_size(2)
 @cases("units", nested=Nested.UNITS, leaves=LEAVES)
 def test_freed_after_use(fsdp_world: World, units: Sequence[str]) -> None:
@@ -197,7 +212,13 @@ def test_freed_after_use(fsdp_world: World, units: Sequence[str]) -> None:
         trial.finish_step()
 
 
-@clause("wrap.root_freed", Level.OPTIONAL, needs=[Capability.FREES_ROOT])
+@clause(
+    "wrap.root_freed",
+    Level.OPTIONAL,
+    needs=[Capability.FREES_ROOT],
+    profile=Profile.MEMORY,
+    effect=Effect.WASTE,
+)
 @min_world_size(2)
 @cases("units", nested=Nested.UNITS, single=())
 def test_root_freed(fsdp_world: World, units: Sequence[str]) -> None:
@@ -213,7 +234,13 @@ def test_root_freed(fsdp_world: World, units: Sequence[str]) -> None:
         trial.finish_step()
 
 
-@clause("wrap.kept_until_backward", Level.OPTIONAL, needs=[Capability.SHARD_GRAD_OP])
+@clause(
+    "wrap.kept_until_backward",
+    Level.OPTIONAL,
+    needs=[Capability.SHARD_GRAD_OP],
+    profile=Profile.MEMORY,
+    effect=Effect.WASTE,
+)
 @min_world_size(2)
 def test_kept_until_backward(fsdp_world: World) -> None:
     """When only gradients and optimizer state are sharded, every unit must stay gathered from its
@@ -255,15 +282,17 @@ def test_by_hand(fsdp_world: World, units: Sequence[str]) -> None:
 @clause("wrap.size_policy", Level.OPTIONAL, needs=[Capability.SIZE_POLICY, LOCAL])
 @cases(
     "choice",
-    just_reached=(40, ["stem", "inner.entry", "inner"]),
-    just_missed=(41, ["stem", "inner.entry"]),
-    never_reached=(1000, []),
+    just_reached=(40, [(*LARGE, "inner"), LARGE]),
+    just_missed=(41, [LARGE, (*LARGE, "inner")]),
+    never_reached=(1000, [()]),
 )
-def test_size_policy(fsdp_world: World, choice: tuple[int, Sequence[str]]) -> None:
-    """Going from the leaves up, a size policy must make a unit of exactly those modules that have
-    at least the given number of elements not yet in a unit, and the model must train."""
-    min_params, units = choice
-    assert_policy_picks(fsdp_world, SizePolicy(min_params), units)
+def test_size_policy(fsdp_world: World, choice: tuple[int, Sequence[Sequence[str]]]) -> None:
+    """A size policy must make a unit of each module that has more than the given number of elements
+    outside the units within it, and of none that has fewer in all. The model must train.
+
+    Libraries differ on whether the number itself is enough, and on counting inner units."""
+    min_params, choices = choice
+    assert_policy_picks(fsdp_world, SizePolicy(min_params), *choices)
 
 
 @clause("wrap.class_policy", Level.OPTIONAL, needs=[Capability.CLASS_POLICY, LOCAL])
@@ -277,9 +306,10 @@ def test_class_policy(
     fsdp_world: World, choice: tuple[tuple[type[nn.Module], ...], Sequence[str]]
 ) -> None:
     """A class policy must make a unit of every instance of its classes, also inside another, and
-    of nothing else but the root. The model must train."""
+    of nothing else but the root. The model must train. A class that it lacks may be refused."""
     classes, units = choice
-    assert_policy_picks(fsdp_world, ClassPolicy(classes), units)
+    with nullcontext() if units else may_refuse_policy(fsdp_world, classes[0]):
+        assert_policy_picks(fsdp_world, ClassPolicy(classes), units)
 
 
 @clause("wrap.always_policy", Level.OPTIONAL, needs=[Capability.ALWAYS_POLICY, LOCAL])
@@ -322,7 +352,7 @@ def test_tied_parameters(fsdp_world: World, layout: Layout, optimizer: Optimizer
     fsdp_world.trial(fsdp_world.recipe(*layout, optimizer=optimizer)).train(3)
 
 
-@clause("wrap.aliased_parameter", Level.RECOMMENDED)
+@clause("wrap.aliased_parameter", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 def test_aliased_parameter(fsdp_world: World) -> None:
     """A parameter that one module holds under two names should be whole under both, and should
     stay one."""
@@ -330,11 +360,16 @@ def test_aliased_parameter(fsdp_world: World) -> None:
     fsdp_world.trial(recipe).train(2)
 
 
-@clause("wrap.tied_across_units", Level.RECOMMENDED)
+@clause(
+    "wrap.tied_across_units",
+    Level.CORE,
+    profile=Profile.IRREGULAR,
+    earlier_levels={"0.1": Level.RECOMMENDED},
+)
 @cases("units", siblings=["1.0", "1.2"], root_and_inner=["1.2"])
 def test_tied_across_units(fsdp_world: World, units: Sequence[str]) -> None:
-    """A parameter that occurs in two units should stay one, or else the model should be refused.
-    It should never be untied in silence."""
+    """A parameter that occurs in two units must stay one, or else the model must be refused.
+    It must never be untied in silence."""
     with fsdp_world.may_refuse(Situation.TIED_ACROSS_UNITS):
         fsdp_world.trial(fsdp_world.recipe(Tied, units)).train(3)
 

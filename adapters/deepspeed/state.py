@@ -14,7 +14,7 @@ from deepspeed.runtime.zero.partition_parameters import GatheredParameters, Zero
 from torch import Tensor
 
 from fsdp_conformance.adapters.deepspeed.engine import Engine
-from fsdp_conformance.harness import Capability, Situation, SummonRequest, Wording
+from fsdp_conformance.harness import Capability, Refused, Situation, SummonRequest, Wording
 
 CAPABILITIES = (
     Capability.LOCAL_PARAMETERS,
@@ -22,6 +22,8 @@ CAPABILITIES = (
     Capability.SUMMON_UNIT,
     Capability.SUMMON_NON_RECURSIVE,
     Capability.SUMMON_WRITEBACK,
+    Capability.SUMMON_COMPUTE_COPY,
+    Capability.SUMMON_IN_PASS,
     Capability.RANK0_STATE_DICT,
     Capability.LOAD_STATE_DICT,
     Capability.BROADCAST_LOAD,
@@ -86,6 +88,8 @@ class State(Engine):
         return context
 
     def rank0_state_dict(self) -> dict[str, Any]:
+        if self.engine.fp16_enabled() or self.engine.bfloat16_enabled():
+            raise Refused("the library gathers a state dict for one rank only in the low precision")
         # This is what save_16bit_model writes. Without mixed precision it is in fp32.
         return dict(self.engine._zero3_consolidated_16bit_state_dict() or {})
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from megatron_fsdp import MixedPrecisionPolicy
@@ -12,8 +11,8 @@ from fsdp_conformance.harness import Precision
 
 SHIMS = (
     "without mixed precision main_params_dtype is None, so that the shards are not kept twice",
-    "with it the parameters are cast first, as the library expects, and the masters start from "
-    "the uncast values through get_high_precision_init_val; main_grads_dtype is the masters'",
+    "with it the parameters are cast first, as the library expects; main_grads_dtype is the "
+    "masters'",
 )
 
 
@@ -24,20 +23,9 @@ def prepare(model: nn.Module, precision: Precision | None) -> Any:
         return MixedPrecisionPolicy(main_params_dtype=None, grad_comm_dtype=precision.reduce)
     master = next(model.parameters()).dtype
     for weight in model.parameters():
-        if weight.requires_grad and not weight.is_meta:
-            _offer_master(weight)
         weight.data = weight.data.to(precision.param)
     return MixedPrecisionPolicy(
         main_params_dtype=master,
         main_grads_dtype=master,
         grad_comm_dtype=precision.reduce or precision.param,
-    )
-
-
-def _offer_master(weight: nn.Parameter) -> None:
-    """The way in which Transformer Engine hands the library the values from before a cast."""
-    attributes, uncast = vars(weight), weight.detach()
-    attributes["get_high_precision_init_val"] = lambda: uncast
-    attributes["clear_high_precision_init_val"] = partial(
-        attributes.pop, "get_high_precision_init_val"
     )

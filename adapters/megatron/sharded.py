@@ -73,9 +73,14 @@ class MegatronSharded(ShardedModule):
         # The library numbers the instances in this order, and leaves the nested ones empty.
         paths = [path for path, m in self.module.module.named_modules() if isinstance(m, kinds)]
         units: dict[str, list[Tensor]] = {"": []}
-        for _, weight in buffer.optimizer_named_parameters:
+        for name, weight in buffer.optimizer_named_parameters:
             group = buffer.parameter_groups[buffer.param_to_param_group[weight.orig_param]]
             path = "" if group.fsdp_unit_id is None else paths[group.fsdp_unit_id]
+            if isinstance(listed := self.recipe.units, tuple):  # It joins those that are nested.
+                inside = (
+                    each for each in listed if self.original_name(name).startswith(f"{each}.")
+                )
+                path = max(inside, key=len, default="")
             units.setdefault(path, []).append(_local(weight.detach()))
         return units[unit]
 

@@ -41,7 +41,7 @@ class Sharded(ABC):
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
-        """Add the gradients of `loss`, averaged over the ranks, to those held."""
+        """Add the gradients of `loss`, reduced over the ranks, to those held."""
 
     @abstractmethod
     def step(self) -> None:
@@ -129,7 +129,9 @@ class Sharded(ABC):
         raise _missing(self, "state_dict", Capability.STATE_DICT)
 
     def rank0_state_dict(self) -> dict[str, Any]:
-        """Collective: that state on the CPU of the group's first rank, and none elsewhere."""
+        """Collective: that state on the CPU of the group's first rank, and none elsewhere.
+
+        A library may give it to the world's rank 0 alone."""
         raise _missing(self, "rank0_state_dict", Capability.RANK0_STATE_DICT)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -173,6 +175,8 @@ class Adapter(ABC):
     version: str = "unknown"
     """The library's version, which known deviations are matched against."""
     capabilities: AbstractSet[Capability] = frozenset()
+    gradient_reduction: str = "mean"
+    """What the library makes of the ranks' gradients: their "mean" or their "sum"."""
     wording: Mapping[Situation, Wording] = {}
     """How the library words its refusals and warnings."""
     deviations: Path | str | None = None

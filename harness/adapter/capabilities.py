@@ -64,8 +64,8 @@ class Capability(_Documented):
     )
     GRADIENT_BUFFER = (
         "gradient_buffer",
-        "A rank keeps its share of the gradients in a buffer that is never freed. Memory bounds "
-        "then count that share even while there are no gradients.",
+        "A rank keeps its share of the gradients in a buffer that `zero_grad` does not free. "
+        "Memory bounds then count that share even while there are no gradients.",
     )
     UNWRAPPED_ROOT = "unwrapped_root", "Units can lie side by side under a root that is none."
     UNIT_GROUPS = "unit_groups", "A unit can have a process group of its own."
@@ -134,6 +134,16 @@ class Capability(_Documented):
     SUMMON_WRITEBACK = "summon_writeback", "Edits made in a summon can be written back."
     SUMMON_RANK0_ONLY = "summon_rank0_only", "A summon can gather on rank 0 alone."
     SUMMON_OFFLOAD = "summon_offload", "A summon can put the whole parameters on the CPU."
+    SUMMON_COMPUTE_COPY = (
+        "summon_compute_copy",
+        "Under mixed precision a summon shows the copy that forward computes with, in its dtype, "
+        "and not the master weights.",
+    )
+    SUMMON_IN_PASS = (
+        "summon_in_pass",
+        "A unit that is not in use can be summoned during forward and backward. No refusal is "
+        "asked for then.",
+    )
     SUMMON_NAMES = (
         "summon_names",
         "In a summon, `Sharded.named_parameters` and `named_buffers` use the original names.",
@@ -170,12 +180,13 @@ _TRAITS = {
     Capability.FLAT_LAYOUT,
     Capability.FREES_ROOT,
     Capability.KEEPS_ROOT_GATHERED,
+    Capability.SUMMON_IN_PASS,
     Capability.MOVES_INPUTS,
     Capability.NO_DEFAULT_SYNC,
     Capability.CASTS_INPUTS,
     Capability.BATCH_NORM_FULL_PRECISION,
 }
-_WAIVERS = {Capability.GRADIENT_BUFFER}
+_WAIVERS = {Capability.GRADIENT_BUFFER, Capability.SUMMON_COMPUTE_COPY}
 
 
 def select(kind: CapabilityKind, names: Iterable[str]) -> list[str]:
@@ -228,6 +239,7 @@ class Situation(_Documented):
         "Refusal: one parameter belongs to two units.",
     )
     MIXED_DTYPES = "mixed_dtypes", "Refusal: the parameters of one unit differ in dtype."
+    UNMATCHED_POLICY = "unmatched_policy", "Refusal: a class policy matches no module."
     DEVICE_WITHOUT_INDEX = "device_without_index", "Warning: `device_id` has no index."
     MODULE_ON_CPU = "module_on_cpu", "Warning: a CPU module is wrapped without `device_id`."
 
@@ -241,6 +253,8 @@ REFUSALS = {
     Situation.WRONG_STATE_CONFIG: (Capability.STATE_DICT_CONFIG,),
 }
 """The capabilities that together oblige a library to refuse a situation."""
+IN_PASS = (Situation.SUMMON_IN_FORWARD, Situation.SUMMON_IN_BACKWARD)
+"""Those that `summon_in_pass` frees it from."""
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,10 @@ def load_adapter(spec: str) -> Adapter:
     except Exception as error:
         raise AdapterError(f"{class_name}() failed: {_describe(error)}") from error
     _check_capabilities(adapter)
+    if (reduction := adapter.gradient_reduction) not in ("mean", "sum"):
+        raise AdapterError(
+            f'{class_name}.gradient_reduction must be "mean" or "sum", not {reduction!r}'
+        )
     return adapter
 
 

@@ -29,7 +29,9 @@ def _asked(conditions: dict[Capability, object]) -> set[Capability]:
 
 @dataclass(frozen=True)
 class SizePolicy:
-    """From the leaves up, a module is a unit once it has `min_params` elements not yet in one."""
+    """From the leaves up, a module is a unit once it has `min_params` elements not yet in one.
+
+    A library may ask for more than that number, and may count the units inside too."""
 
     min_params: int
     capability: ClassVar = Capability.SIZE_POLICY
@@ -226,7 +228,7 @@ class Recipe:
     def build_optimizer(self, named: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         """The optimizer over the library's parameters, given under their original names."""
         groups: list[dict[str, Any]] = [
-            {**group.settings, "params": []} for group in self.parameter_groups
+            {"params": [], **group.settings} for group in self.parameter_groups
         ]
         rest = []
         for name, parameter in named:

@@ -15,6 +15,7 @@ from fsdp_conformance.harness.devices.registry import DeviceError
 from fsdp_conformance.harness.report import specification
 from fsdp_conformance.harness.report.model import ReportError
 from fsdp_conformance.harness.report.text import inert
+from fsdp_conformance.harness.spec.versions import LATEST, VERSIONS
 
 
 def dispatch(arguments: Sequence[str]) -> int:
@@ -36,7 +37,8 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("run", help="run the suite; takes pytest's options, such as --fsdp-impl")
 
     spec = commands.add_parser("spec", help="print the specification as Markdown")
-    spec.set_defaults(command=lambda _: reports.show(specification.render()))
+    spec.add_argument("--fsdp-spec", choices=VERSIONS, default=LATEST, help="its version")
+    spec.set_defaults(command=lambda given: reports.show(specification.render(given.fsdp_spec)))
 
     for name, text, add_arguments, command in (
         ("new-adapter", "write a starting adapter", new_adapter.add_arguments, new_adapter.write),

@@ -7,22 +7,32 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from fsdp_conformance.harness.cli.required import required_in
-from fsdp_conformance.harness.plugin.options import require_writable
-from fsdp_conformance.harness.report import comparing, markdown, merging, verifying
+from fsdp_conformance.harness.plugin.options import choices, require_writable
+from fsdp_conformance.harness.report import (
+    baselines,
+    comparing,
+    markdown,
+    merging,
+    overview,
+    verifying,
+)
 from fsdp_conformance.harness.report.drafting import draft
 from fsdp_conformance.harness.report.files import replace_file
 from fsdp_conformance.harness.report.html import page
 from fsdp_conformance.harness.report.model import Report, ReportError, json_schema
+from fsdp_conformance.harness.report.profiles import unmet
 from fsdp_conformance.harness.report.summary import refusals, run_lines, verdict_line, wrapped
 from fsdp_conformance.harness.report.text import printable
-from fsdp_conformance.harness.spec.clauses import SPEC_VERSION
+from fsdp_conformance.harness.spec.profiles import Profile
 from fsdp_conformance.harness.spec.status import Verdict
+from fsdp_conformance.harness.spec.versions import VERSIONS
 
-_REPORT = "a file written by --fsdp-report"
+_REPORT = "a file written by --fsdp-report, or the name of a shipped report, such as torch"
 
 
 def add_commands(commands: Any) -> None:
@@ -35,6 +45,7 @@ def add_commands(commands: Any) -> None:
     option("report", type=Path, help=_REPORT)
     option("--require-complete", action="store_true", help="exit 1 if a required case was not run")
     option("--require-conformant", action="store_true", help="exit 1 on any other verdict too")
+    option("--require-profile", default="", metavar="NAME,...", help="exit 1 unless each is met")
 
     option = add("compare", _compare, "show reports side by side")
     option("baseline", type=Path, help=_REPORT)
@@ -49,7 +60,10 @@ def add_commands(commands: Any) -> None:
     option("report", type=Path, help=_REPORT)
     option("-o", "--output", type=Path, required=True, help="the page")
 
-    option = add("results", _results, "print areas against reports as Markdown")
+    option = add("results", _results, "print profiles and areas against reports as Markdown")
+    option("reports", nargs="+", type=Path, help=_REPORT)
+
+    option = add("findings", _findings, "print each report's findings as Markdown")
     option("reports", nargs="+", type=Path, help=_REPORT)
 
     option = add("draft-expect", _draft_expect, "draft known deviations from a report")
@@ -76,12 +90,12 @@ def _prepare(output: Path, inputs: Sequence[Path]) -> None:
 
 def _shown(path: Path) -> Report:
     """A report whose verdict is about to be repeated."""
-    report = Report.read(path)
+    report = baselines.read(path)
     for objection in _objections(report):
         raise ReportError(f"{path} is rejected: {objection}")
-    if report.gaps or report.spec_version != SPEC_VERSION:
+    if report.gaps or report.spec_version not in VERSIONS:
         return report
-    gaps = verifying.all_gaps(report, required_in(report.environment))
+    gaps = verifying.all_gaps(report, required_in(report.spec_version, report.environment))
     return replace(report, gaps=gaps, incomplete=[gap.text for gap in gaps])
 
 
@@ -89,27 +103,36 @@ def _objections(report: Report) -> Iterator[str]:
     """A part of a run may be shown, but it cannot be `conformant`."""
     if report.verdict == Verdict.CONFORMANT:
         return verifying.objections(report, required_in)
-    return verifying.false_verdict(report, report.gaps)
+    found = verifying.false_verdict(report, report.gaps)
+    if not (report.profiles and report.spec_version in VERSIONS):
+        return found
+    required = required_in(report.spec_version, report.environment)
+    return chain(found, verifying.false_profiles(report, required))
 
 
 def _verify(options: argparse.Namespace) -> int:
-    report = Report.read(options.report)
+    wanted = choices(
+        "--require-profile", options.require_profile.replace(",", " ").split(), Profile
+    )
+    report = baselines.read(options.report)
     if objections := list(verifying.objections(report, required_in)):
         _lines([f"{options.report} is rejected:", *(f"  {each}" for each in objections)])
         return 1
-    found = verifying.all_gaps(report, required_in(report.environment))
+    found = verifying.all_gaps(report, required_in(report.spec_version, report.environment))
     gaps = [f"incomplete: {gap.text}" for gap in found]
     verified = f"verified: all {len(report.cases)} cases are there"
     runs = [f"ran {line}" for line in run_lines(report)] or ["the report does not say when it ran"]
-    _lines([verified, *runs, *wrapped(refusals(report)), *gaps, verdict_line(report)])
-    if options.require_complete and gaps:
+    short = unmet(report, wanted)
+    _lines([verified, *runs, *overview.profile_lines(report), *wrapped(refusals(report))])
+    _lines([*gaps, *short, verdict_line(report)])
+    if short or (options.require_complete and gaps):
         return 1
     return int(options.require_conformant and report.verdict != Verdict.CONFORMANT)
 
 
 def _compare(options: argparse.Namespace) -> int:
     paths = [options.baseline, *options.reports]
-    named = {str(path): Report.read(path) for path in paths}
+    named = {str(path): baselines.read(path) for path in paths}
     lines, worse = comparing.side_by_side(named), False
     for name, report in named.items():
         lines += [f"the verdict of {name} does not hold: {each}" for each in _objections(report)]
@@ -117,6 +140,7 @@ def _compare(options: argparse.Namespace) -> int:
     for name, report in named.items():
         found = comparing.regressions(baseline, report)
         worse |= bool(found)
+        lines += comparing.inheritance(baseline, report, name)
         lines += ["", f"regressions in {name}: {len(found) or 'none'}"]
         lines += [f"  {each}" for each in found] if options.fail_on_regression else []
     _lines(lines)
@@ -125,7 +149,9 @@ def _compare(options: argparse.Namespace) -> int:
 
 def _merge(options: argparse.Namespace) -> int:
     _prepare(options.output, options.reports)
-    report = merging.merge({str(path): Report.read(path) for path in options.reports}, required_in)
+    report = merging.merge(
+        {str(path): baselines.read(path) for path in options.reports}, required_in
+    )
     replace_file(options.output, report.as_json())
     _lines([*(f"incomplete: {each}" for each in report.incomplete), verdict_line(report)])
     return 0
@@ -141,8 +167,12 @@ def _results(options: argparse.Namespace) -> int:
     return show(markdown.results([*map(_shown, options.reports)]))
 
 
+def _findings(options: argparse.Namespace) -> int:
+    return show(markdown.findings([*map(_shown, options.reports)]))
+
+
 def _draft_expect(options: argparse.Namespace) -> int:
-    text = draft(Report.read(options.report))
+    text = draft(baselines.read(options.report))
     if options.output is None:
         return show(text)
     if options.output.exists():

@@ -20,8 +20,8 @@ from fsdp_conformance.harness.spec.clauses import SUITES
 _NO_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": ""}
 
 
-def required_in(environment: Environment) -> Required:
-    return _collect(tuple(environment.world_sizes), environment.full_product)
+def required_in(spec: str, environment: Environment) -> Required:
+    return _collect(spec, tuple(environment.world_sizes), environment.full_product)
 
 
 class _Catcher:
@@ -37,15 +37,17 @@ class _Catcher:
         }
         catalogue = list(dict.fromkeys(each.id for each in clauses.values()))
         if not session.testsfailed:
-            self.found = Required(clauses, Selection([], collected, catalogue))
+            profiles = {name: c.profile for name, c in collection.cases.items() if c.profile}
+            self.found = Required(clauses, Selection([], collected, catalogue, profiles=profiles))
         items.clear()
 
 
 @functools.cache
-def _collect(sizes: tuple[int, ...], full_product: bool) -> Required:
+def _collect(spec: str, sizes: tuple[int, ...], full_product: bool) -> Required:
     arguments = [
         *("--pyargs", SUITES, "--collect-only", "-c", os.devnull, "--noconftest"),
         *("-p", "no:cacheprovider", f"--fsdp-world-size={','.join(map(str, sizes))}"),
+        f"--fsdp-spec={spec}",
         *["--fsdp-full-product"] * full_product,
         *LOAD_PLUGINS,
     ]

@@ -16,6 +16,7 @@ from fsdp_conformance.harness.protocol.messages.ranks import Ended
 from fsdp_conformance.harness.protocol.processes import describe_exit
 from fsdp_conformance.harness.signals import ErrorKind
 from fsdp_conformance.harness.spec import exhaustion, memory_faults
+from fsdp_conformance.harness.spec.effects import Effect
 from fsdp_conformance.harness.spec.status import IDLE, Status
 
 
@@ -54,7 +55,8 @@ def diagnose(ranks: RankSet, log: CollectiveLog) -> Outcome | None:
         deaths = [f"Then rank {each.number} {describe_exit(each.exit_code or 0)}." for each in dead]
         summary = f"the ranks issued different collectives, and parted at {parting}"
         everyone = [rank.number for rank in ranks]
-        return Outcome(Status.FAILED, summary, _join(*deaths, tracebacks), everyone)
+        details = _join(*deaths, tracebacks)
+        return Outcome(Status.FAILED, summary, details, everyone, effect=Effect.HANG)
     if dead and not real:
         return _crash(dead)
     if errors:
@@ -78,6 +80,15 @@ def with_memory_fault(outcome: Outcome, ranks: RankSet, stderr: Mapping[int, str
         if raised or last_words or -(code or 0) in memory_faults.SIGNALS:
             return replace(outcome, memory_fault=True)
     return outcome
+
+
+def with_effect_settled(outcome: Outcome) -> Outcome:
+    """How a process ends, and what the device says, outweigh what a rank raised."""
+    if outcome.status == Status.HUNG:
+        return replace(outcome, effect=Effect.HANG)
+    if outcome.status == Status.CRASHED or outcome.memory_fault:
+        return replace(outcome, effect=Effect.CRASH, site="")
+    return replace(outcome, effect=outcome.effect or Effect.EXCEPTION)
 
 
 def with_exhaustion(outcome: Outcome, ranks: RankSet, stderr: Mapping[int, str]) -> Outcome:
@@ -115,6 +126,8 @@ def _failure(errors: Mapping[int, Ended], log: CollectiveLog, finished: list[int
         ),
         sorted(errors),
         kinds=[each.kind for each in errors.values()],
+        effect=first.effect,
+        site=first.site,
         expected=all(each.expected for each in errors.values()),
         others=[each.summary for rank, each in errors.items() if rank not in alike],
     )

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from fsdp_conformance.harness.protocol.messages.ranks import Done
 from fsdp_conformance.harness.signals import ErrorKind
-from fsdp_conformance.harness.spec.status import Status
+from fsdp_conformance.harness.spec.circumstances import Circumstance
+from fsdp_conformance.harness.spec.effects import Effect
+from fsdp_conformance.harness.spec.status import Alone, Status
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,18 @@ class Outcome:
     """Some rank touched freed storage, in whatever way its device reported that."""
     avoided: list[str] = field(default_factory=list)
     """The features that a search left out of its examples."""
+    effect: Effect | None = None
+    """Set wherever the library went wrong."""
+    site: str = ""
+    """The check that failed, or the error and the function that it is from."""
+    circumstances: list[Circumstance] = field(default_factory=list)
+    capabilities: list[str] = field(default_factory=list)
+    """Those that the case asked for before it ended."""
+    finding: str = ""
+    """That of the known deviation that explains it."""
+    alone: Alone | None = None
+    depends_on: str = ""
+    """The earlier case after which it goes wrong, if it passes alone."""
 
     output: dict[str, str] = field(default_factory=dict)
     """Under titles such as `stdout rank 0`."""

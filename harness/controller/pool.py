@@ -7,7 +7,11 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from fsdp_conformance.harness.controller.diagnosis import with_exhaustion, with_memory_fault
+from fsdp_conformance.harness.controller.diagnosis import (
+    with_effect_settled,
+    with_exhaustion,
+    with_memory_fault,
+)
 from fsdp_conformance.harness.controller.fork_server import ForkServer, ForkServerError
 from fsdp_conformance.harness.controller.leases import Lease
 from fsdp_conformance.harness.controller.outcome import Outcome
@@ -62,6 +66,7 @@ class Pool:
         self._lease: Lease | None = None
         self._size = 0
         self.starts = 0
+        """How often ranks were started. A case that raises it has had fresh ones."""
 
     def run(self, order: Run, size: int) -> Outcome:
         shares = divide(size, 1 + len(self._nodes))
@@ -136,9 +141,11 @@ class Pool:
         outcome = watchdog.run(order)
         done = {rank.number: rank.done for rank in ranks if rank.done}
         outcome = replace(outcome, output=_take_output(ranks), done=done, replaced=_caveat(ranks))
+        outcome = _with_observations(outcome, ranks[0])
         if outcome.status in FAULTS:
             stderr = {each.number: outcome.output.get(_title("stderr", each), "") for each in ranks}
-            outcome = with_exhaustion(with_memory_fault(outcome, ranks, stderr), ranks, stderr)
+            outcome = with_effect_settled(with_memory_fault(outcome, ranks, stderr))
+            outcome = with_exhaustion(outcome, ranks, stderr)
         # A GPU is of no more use to a process after a memory fault.
         if outcome.status == Status.FAILED and not (outcome.memory_fault or self._isolate):
             watchdog.recover()
@@ -164,6 +171,14 @@ class Pool:
 def _fatal(accident: Outcome) -> Outcome:
     summary = f"ranks cannot start: {accident.summary}"
     return replace(accident, status=Status.ERROR, summary=summary, fatal=True)
+
+
+def _with_observations(outcome: Outcome, rank: RankHandle) -> Outcome:
+    return replace(
+        outcome,
+        circumstances=sorted(each for told in rank.observed for each in told.circumstances),
+        capabilities=[each for told in rank.observed for each in told.capabilities],
+    )
 
 
 def _caveat(ranks: RankSet) -> str:

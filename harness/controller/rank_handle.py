@@ -17,7 +17,7 @@ from fsdp_conformance.harness.protocol.codec import decode
 from fsdp_conformance.harness.protocol.collective import Collective
 from fsdp_conformance.harness.protocol.messages.base import Ready
 from fsdp_conformance.harness.protocol.messages.fork_server import Fork
-from fsdp_conformance.harness.protocol.messages.ranks import Done, Ended, ToRank
+from fsdp_conformance.harness.protocol.messages.ranks import Done, Ended, Observed, ToRank
 from fsdp_conformance.harness.protocol.processes import DUMP_STACKS, RankFiles, read_all
 
 
@@ -36,6 +36,7 @@ class RankHandle(ABC):
         self.ended: Ended | None = None
         self.done: Done | None = None
         self.ready: Ready | None = None
+        self.observed: list[Observed] = []
         self.wants_terminal = False
 
     def take(self, message: Message) -> None:
@@ -43,6 +44,8 @@ class RankHandle(ABC):
             case Ended():
                 if not (self.ended and self.ended.traceback):
                     self.ended = message
+            case Observed():
+                self.observed.append(message)
             case Done():
                 self.done = message
             case Ready():

@@ -1,4 +1,4 @@
-"""When plain training fails, nearly every case does. Show that failure, and not its followers."""
+"""Show one failure for each finding. When plain training fails, say that the rest may follow."""
 
 from __future__ import annotations
 
@@ -8,42 +8,49 @@ from contextlib import contextmanager
 import pytest
 
 from fsdp_conformance.harness.plugin.records import record_in
+from fsdp_conformance.harness.report.model import Report
+from fsdp_conformance.harness.report.text import counted
 from fsdp_conformance.harness.spec.status import FAULTS
 
 BASICS = ("wrap.listed_units", "train.gradient_mean", "train.steps")
 """The clauses that the others stand on. They run first, in this order."""
-_MANY = 10
 
 
 def rank_among_basics(clause: str | None) -> int:
     return BASICS.index(clause) if clause in BASICS else len(BASICS)
 
 
-@contextmanager
-def first_failure_only(terminal: pytest.TerminalReporter) -> Iterator[list[str]]:
-    """Keep the followers out of what pytest prints meanwhile. Gives the lines that say so."""
-    failed = terminal.stats.get("failed", [])
-    cases = ((report, record_in(report)) for report in failed)
-    faults = [
-        (report, case) for report, case in cases if case and case.clause and case.status in FAULTS
-    ]
-    shown, first = min(
-        faults, key=lambda each: rank_among_basics(each[1].clause), default=(None, None)
-    )
+def start_here(report: Report) -> list[str]:
+    faults = [case for case in report.cases if case.clause and case.status in FAULTS]
+    first = min(faults, key=lambda case: rank_among_basics(case.clause), default=None)
     if not first or first.clause not in BASICS or len(faults) < 2:
-        yield []
-        return
+        return []
     cause = first.message.partition("\n")[0]
-    lines = [
+    return [
         f"start here: {first.id} fails, and other clauses build on it",
         f"  {cause}",
         f"  {len(faults) - 1} more cases fail, and may only follow from this one.",
+        "  `fsdp-conformance doctor --fsdp-impl=…` checks the adapter step by step.",
     ]
-    if len(faults) >= _MANY and terminal.config.get_verbosity() < 1:
-        hidden = {id(report) for report, _ in faults if report is not shown}
-        terminal.stats["failed"] = [each for each in failed if id(each) not in hidden]
-        lines[-1] += " -v shows them."
+
+
+@contextmanager
+def one_failure_for_each_finding(
+    terminal: pytest.TerminalReporter, report: Report | None
+) -> Iterator[list[str]]:
+    """Keep the others out of what pytest prints meanwhile. Gives the line that says so."""
+    if not report or terminal.config.get_verbosity() > 0:
+        yield []
+        return
+    failed = terminal.stats.get("failed", [])
+    clauses = {case.id for case in report.cases if case.clause}
+    hidden = clauses.intersection(name for each in report.findings for name in each.cases[1:])
+    shown = [each for each in failed if not ((case := record_in(each)) and case.id in hidden)]
+    if not (left_out := len(failed) - len(shown)):
+        yield []
+        return
+    terminal.stats["failed"] = shown
     try:
-        yield [*lines, "  `fsdp-conformance doctor --fsdp-impl=…` checks the adapter step by step."]
+        yield [f"one failure is shown for each finding; -v shows {counted(left_out, 'other')}"]
     finally:
         terminal.stats["failed"] = failed

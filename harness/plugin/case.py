@@ -9,7 +9,11 @@ from typing import Any
 
 import pytest
 
-from fsdp_conformance.harness.spec.clauses import Clause
+from fsdp_conformance.harness.adapter.capabilities import Capability
+from fsdp_conformance.harness.report.scopes import profile_of
+from fsdp_conformance.harness.spec.clauses import Clause, is_built_in
+from fsdp_conformance.harness.spec.profiles import Profile
+from fsdp_conformance.harness.spec.versions import has_profiles
 
 _BORROWED = ("obj", "function", "cls", "module", "callspec", "fixturenames", "originalname")
 
@@ -37,7 +41,7 @@ class _Hooks:
 class Case(pytest.Item):
     """It has the test's marks and keywords, but sets up no fixture: those run on the ranks."""
 
-    def __init__(self, *, test: pytest.Function, size: int, **kwargs: Any) -> None:
+    def __init__(self, *, test: pytest.Function, size: int, spec: str, **kwargs: Any) -> None:
         base, _, parameters = test.name.partition("[")
         suffix = f"[{parameters[:-1]}-w{size}]" if parameters else f"[w{size}]"
         nodeid = f"{kwargs['parent'].nodeid}::{base}{suffix}"
@@ -47,7 +51,8 @@ class Case(pytest.Item):
         self.own_markers.extend(test.own_markers)
         self.keywords.update({mark.name: mark for mark in test.own_markers})
         mark = test.get_closest_marker("fsdp_clause")
-        self.clause: Clause | None = mark.args[0] if mark else None
+        self.clause: Clause | None = mark.args[0].in_version(spec) if mark else None
+        self._spec = spec
         self.case_id = self.clause.id + suffix if self.clause else self.nodeid
         """The same wherever the suite is installed."""
         if self.clause:
@@ -59,6 +64,25 @@ class Case(pytest.Item):
         if name in _BORROWED:
             return getattr(self.test, name)
         raise AttributeError(name)
+
+    @cached_property
+    def needs(self) -> frozenset[Capability]:
+        """What a case of the specification will ask for. Other tests tell only as they run."""
+        if not (self.clause and is_built_in(self.test)):
+            return frozenset()
+        # Only now, since it imports torch.
+        from fsdp_conformance.harness.adapter.requirements import asked_by
+
+        parameters = self.test.callspec.params if hasattr(self.test, "callspec") else {}
+        uses = self.clause.uses
+        listed = [*self.clause.needs, *(uses(**parameters) if callable(uses) else uses)]
+        return frozenset(map(Capability, listed)) | asked_by(parameters)
+
+    @cached_property
+    def profile(self) -> Profile | None:
+        if not (self.clause and is_built_in(self.test) and has_profiles(self._spec)):
+            return None
+        return profile_of(self.clause.profile, self.needs)
 
     @cached_property
     def ihook(self) -> Any:

@@ -9,6 +9,7 @@ from fsdp_conformance.harness.controller.outcome import Outcome
 from fsdp_conformance.harness.plugin.snapshots import disagreement
 from fsdp_conformance.harness.report.deviations import Deviation, DeviationError
 from fsdp_conformance.harness.spec.clauses import Level
+from fsdp_conformance.harness.spec.effects import Effect
 from fsdp_conformance.harness.spec.status import FAULTS, Status
 
 
@@ -44,7 +45,7 @@ def classify(seen: Outcome, expected: Expectation) -> Outcome:
 
 def _snapshots(seen: Outcome, _: Expectation) -> Outcome:
     if seen.status == Status.PASSED and (conflict := disagreement(seen.done)):
-        return replace(seen, status=Status.FAILED, summary=conflict)
+        return replace(seen, status=Status.FAILED, summary=conflict, effect=Effect.WRONG_RESULT)
     return seen
 
 
@@ -52,7 +53,8 @@ def _level(seen: Outcome, expected: Expectation) -> Outcome:
     if not (seen.status == Status.UNSUPPORTED and expected.level == Level.CORE):
         return seen
     summary, everyone = f"a core clause cannot be refused: {seen.summary}", range(expected.size)
-    return replace(seen, status=Status.FAILED, summary=summary, ranks=[*everyone], refused=True)
+    failed = replace(seen, status=Status.FAILED, summary=summary, effect=Effect.INTERFACE)
+    return replace(failed, ranks=[*everyone], refused=True)
 
 
 def _deviations(seen: Outcome, expected: Expectation) -> Outcome:
@@ -69,7 +71,7 @@ def _deviations(seen: Outcome, expected: Expectation) -> Outcome:
         return replace(seen, bad_input=str(error))
     if entry:
         reason = entry.reason + (f" ({entry.link})" if entry.link else "")
-        known = replace(seen, status=Status.KNOWN_DEVIATION, refused=False)
+        known = replace(seen, status=Status.KNOWN_DEVIATION, refused=False, finding=entry.id)
         return replace(known, summary=reason, details=seen.summary)
     hint = f"{first.place} expects this case to fail in another way."
     return replace(seen, details=f"{seen.details}\n\n{hint}")

@@ -48,7 +48,13 @@ class Collection:
                 self._problems.append(f"{node.nodeid} is a clause, so it must take fsdp_world")
             return [node]
         assert node.parent
-        cases = [Case.from_parent(node.parent, test=node, size=size) for size in self._sizes(node)]
+        spec, mark = self._settings.spec, node.get_closest_marker("fsdp_clause")
+        if mark and not mark.args[0].in_version(spec):
+            return []
+        cases = [
+            Case.from_parent(node.parent, test=node, size=size, spec=spec)
+            for size in self._sizes(node)
+        ]
         for case in cases:
             first = self.cases.setdefault(case.case_id, case)
             if (first.path, first.nodeid) != (case.path, case.nodeid):
@@ -72,9 +78,10 @@ class Collection:
     def pytest_collection_modifyitems(
         self, session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
     ) -> None:
-        if self._settings.clauses:
+        settings = self._settings
+        if settings.clauses or settings.levels or settings.profiles:
             if not session.testsfailed:  # A file that failed to import explains a miss better.
-                self._problems += map(self._no_match, filter(self._misses, self._settings.clauses))
+                self._problems += map(self._no_match, filter(self._misses, settings.clauses))
             config.hook.pytest_deselected(items=[item for item in items if not self._wanted(item)])
             items[:] = filter(self._wanted, items)
         has_cases = any(isinstance(item, Case) for item in items)
@@ -92,7 +99,14 @@ class Collection:
         items[:] = [next(cases) if isinstance(item, Case) else item for item in items]
 
     def _wanted(self, item: pytest.Item) -> bool:
-        return isinstance(item, Case) and any(_selects(p, item) for p in self._settings.clauses)
+        if not (isinstance(item, Case) and item.clause):
+            return False
+        settings = self._settings
+        return (
+            (not settings.clauses or any(_selects(each, item) for each in settings.clauses))
+            and (not settings.levels or item.clause.level in settings.levels)
+            and (not settings.profiles or item.profile in settings.profiles)
+        )
 
     def _misses(self, pattern: str) -> bool:
         return not any(_selects(pattern, case) for case in self.cases.values())
@@ -114,10 +128,11 @@ class Collection:
             collected={
                 case.case_id: (clauses.get(case.case_id), case.size) for case in self.cases.values()
             },
-            catalogue=[each.id for each in catalogue()]
+            catalogue=[each.id for each in catalogue(self._settings.spec)]
             if clauses and not session.testsfailed
             else [],
             broken=bool(session.testsfailed),
+            profiles={name: case.profile for name, case in self.cases.items() if case.profile},
         )
 
     @pytest.hookimpl(optionalhook=True)

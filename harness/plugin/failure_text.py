@@ -10,6 +10,7 @@ from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.session import Session
 from fsdp_conformance.harness.protocol.target import SHARE
 from fsdp_conformance.harness.report.text import inert
+from fsdp_conformance.harness.spec.versions import LATEST
 
 
 def failure_text(case: Case, outcome: Outcome, session: Session) -> str:
@@ -32,5 +33,6 @@ def command_for(case: Case, session: Session) -> str:
     words += [SHARE] if settings.share_devices else []
     words += ["--fsdp-sim-allocator=caching"] if settings.caching_allocator else []
     words += ["--fsdp-full-product"] if settings.full_product else []
+    words += [f"--fsdp-spec={settings.spec}"] if settings.spec != LATEST else []
     words += [f"--fsdp-seed={settings.seed}"] if settings.seed else []
     return shlex.join(words)

@@ -7,7 +7,7 @@ import contextlib
 import math
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,8 +15,12 @@ from typing import Any, TypeVar
 import pytest
 
 from fsdp_conformance.harness.protocol.launch import Launch
+from fsdp_conformance.harness.spec.clauses import Level
+from fsdp_conformance.harness.spec.profiles import Profile
+from fsdp_conformance.harness.spec.versions import LATEST, VERSIONS, has_profiles
 
 T = TypeVar("T", int, float)
+Name = TypeVar("Name", bound=str)
 
 MOST_RANKS = 64
 
@@ -28,12 +32,18 @@ _OPTIONS: dict[str, tuple[str | None, str]] = {
     "sim-allocator": ("KIND", "how sim counts bytes: exact (default), or caching, as CUDA does"),
     "world-size": ("N,...", "the number of ranks: 2 by default, or a list such as 1,2,3,4"),
     "clause": ("GLOB,...", "run only these clauses, such as 'summon.*', or these case ids"),
+    "level": ("LEVEL,...", "run only the clauses of these levels: core, optional, recommended"),
+    "profile": ("NAME,...", "run only the cases of these profiles, such as training,memory"),
+    "spec": ("VERSION", f"run and judge by this specification (default {LATEST})"),
     "timeout": ("SECONDS", "the deadline of each case (default 120)"),
     "node-timeout": ("SECONDS", "under torchrun, the silence that loses a node (default 30)"),
     "seed": ("N", "the base seed (default 0)"),
     "isolate": (None, "start fresh ranks for each case"),
     "full-product": (None, "run every combination of options, not only every pair"),
     "require-conformant": (None, "exit 0 if the verdict is conformant, and non-zero if not"),
+    "require-profile": ("NAME,...", "exit 0 if each of these profiles is met, and non-zero if not"),
+    "baseline": ("REPORT", "tell inherited findings from new: a report, or a name such as torch"),
+    "no-confirm": (None, "do not try a new failure again on fresh ranks"),
     "expect": ("FILE", "a TOML file of known deviations, besides the adapter's own"),
     "report": ("FILE", "write a JSON report"),
     "html": ("FILE", "write the report as one self-contained page"),
@@ -67,11 +77,18 @@ class Settings:
     caching_allocator: bool
     world_sizes: tuple[int, ...]
     clauses: tuple[str, ...]
+    levels: tuple[Level, ...]
+    profiles: tuple[Profile, ...]
+    spec: str
     timeout: float
     seed: int
     isolate: bool
     full_product: bool
     require_conformant: bool
+    require_profiles: tuple[Profile, ...]
+    baseline: tuple[Path, str] | None
+    """As a path, and as it was given."""
+    confirm: bool
     expect: Path | None
     report: Path | None
     html: Path | None
@@ -133,6 +150,16 @@ def _number(what: str, text: str, kind: Callable[[str], T], low: T, high: T, wan
     raise pytest.UsageError(f"{what}: expected {wanted}, got {text!r}")
 
 
+def choices(option: str, names: Iterable[str], known: Iterable[Name]) -> tuple[Name, ...]:
+    """The members of `known` that are named, in any case and with `_` for `-`."""
+    members = {str(each): each for each in known}
+    try:
+        return tuple(members[name.lower().replace("_", "-")] for name in names)
+    except KeyError as error:
+        problem = f"expected one of {', '.join(members)}, got {error.args[0]!r}"
+        raise pytest.UsageError(f"{option}: {problem}") from None
+
+
 def _count(what: str, text: str) -> int:
     return _number(what, text, int, 1, MOST_RANKS, f"a whole number from 1 to {MOST_RANKS}")
 
@@ -156,20 +183,36 @@ def read_settings(config: pytest.Config) -> Settings:
         raise pytest.UsageError(
             f"--fsdp-sim-allocator: expected exact or caching, got {allocator!r}"
         )
+    (spec,) = choices("--fsdp-spec", [read.text("spec") or LATEST], VERSIONS)
+    profiles = {
+        name: choices(f"--fsdp-{name}", " ".join(read.items(name)).split(), Profile)
+        for name in ("profile", "require-profile")
+    }
+    for name in profiles if not has_profiles(spec) else ():
+        if profiles[name]:
+            raise pytest.UsageError(f"--fsdp-{name}: specification {spec} has no profiles")
+    baseline = read.path("baseline")
+    results = ("impl", "report", "html", "require-conformant", "require-profile")
     return Settings(
         impl=impl,
-        demanded=any(map(read.given, ("impl", "report", "html", "require-conformant"))),
+        demanded=any(map(read.given, results)),
         device=(read.text("device") or "auto").lower(),
         backend=(read.text("backend") or "").lower() or None,
         share_devices=bool(read.raw("share-devices")),
         caching_allocator=allocator == "caching",
         world_sizes=tuple(dict.fromkeys(sizes)),
         clauses=tuple(read.items("clause")),
+        levels=choices("--fsdp-level", " ".join(read.items("level")).split(), Level),
+        profiles=profiles["profile"],
+        spec=spec,
         timeout=_number("--fsdp-timeout", timeout, float, math.ulp(0), 1e6, "seconds, above 0"),
         seed=_number("--fsdp-seed", seed, int, 0, 2**62, "a whole number, 0 or more"),
         isolate=bool(read.raw("isolate")),
         full_product=bool(read.raw("full-product")),
         require_conformant=bool(read.raw("require-conformant")),
+        require_profiles=profiles["require-profile"],
+        baseline=(baseline, str(read.text("baseline"))) if baseline else None,
+        confirm=not read.raw("no-confirm"),
         expect=read.path("expect"),
         report=read.path("report"),
         html=read.path("html"),

@@ -18,6 +18,8 @@ from fsdp_conformance.harness.spec.status import GapKind
 
 def check_paths(settings: Settings, xml: Path | None) -> None:
     taken = {settings.expect.resolve(): "--fsdp-expect"} if settings.expect else {}
+    if settings.baseline and settings.baseline[0].exists():
+        taken[settings.baseline[0].resolve()] = "--fsdp-baseline"
     outputs = {"--fsdp-report": settings.report, "--fsdp-html": settings.html, "--junitxml": xml}
     for option, path in outputs.items():
         if path:

@@ -15,18 +15,24 @@ from typing import Any, NoReturn
 import pytest
 
 from fsdp_conformance.harness.plugin import publishing, records, snapshots
-from fsdp_conformance.harness.plugin.basics import first_failure_only
+from fsdp_conformance.harness.plugin.basics import one_failure_for_each_finding, start_here
 from fsdp_conformance.harness.plugin.collection import Collection
 from fsdp_conformance.harness.plugin.earlier_files import EarlierFiles
-from fsdp_conformance.harness.plugin.gate import VERDICT
+from fsdp_conformance.harness.plugin.gate import REPORT, demands, shortfalls
 from fsdp_conformance.harness.plugin.options import junit_path
 from fsdp_conformance.harness.plugin.session import Session
-from fsdp_conformance.harness.report import summary
+from fsdp_conformance.harness.report import baselines, overview, summary
 from fsdp_conformance.harness.report.deviations import unmatched
-from fsdp_conformance.harness.report.model import CaseRecord, Environment, Gap, Report, RunRecord
+from fsdp_conformance.harness.report.judging import gaps_of, judged
+from fsdp_conformance.harness.report.model import (
+    CaseRecord,
+    Environment,
+    Gap,
+    Report,
+    ReportError,
+    RunRecord,
+)
 from fsdp_conformance.harness.report.text import inert, printable
-from fsdp_conformance.harness.report.verdict import gaps, judge
-from fsdp_conformance.harness.spec.clauses import SPEC_VERSION, Level
 from fsdp_conformance.harness.spec.status import FAULTS, IDLE, GapKind, Status, Verdict
 
 _WORDS = {
@@ -53,12 +59,17 @@ class Recorder:
         self._started = _now()
         self._bad_input = False
         self._report: Report | None = None
+        self._baseline: Report | None = None
         self._fatal: list[Gap] = []
         self._notes: list[str] = []
         self._problems: list[str] = []
 
     def pytest_sessionstart(self) -> None:
         publishing.check_paths(self._settings, junit_path(self._config.option))
+        try:
+            self._baseline = self._settings.baseline and baselines.read(*self._settings.baseline)
+        except ReportError as error:
+            raise pytest.UsageError(inert(f"--fsdp-baseline: {error}")) from None
         in_main_thread = threading.current_thread() is threading.main_thread()
         if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, _interrupt)
@@ -124,11 +135,11 @@ class Recorder:
             notes, problems = publishing.publish(
                 report, self._settings, EarlierFiles.of(self._config)
             )
-            self._config.stash[VERDICT] = report.verdict
+            self._config.stash[REPORT] = report
             self._notes += notes
             self._problems += problems
-        if self._settings.require_conformant:
-            session.exitstatus = exitstatus = self._follow_verdict(report, exitstatus, session)
+        if demands(self._settings):
+            session.exitstatus = exitstatus = self._follow_gates(report, exitstatus, session)
         if self._bad_input:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
         elif exitstatus == pytest.ExitCode.OK and self._problems:
@@ -137,14 +148,14 @@ class Recorder:
             self._problems.append("no case ran on the ranks, so this run shows nothing")
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
-    def _follow_verdict(self, report: Report, exitstatus: int, session: pytest.Session) -> int:
+    def _follow_gates(self, report: Report, exitstatus: int, session: pytest.Session) -> int:
         if exitstatus not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
             return exitstatus
-        if report.verdict != Verdict.CONFORMANT:
-            self._problems.append("--fsdp-require-conformant: the verdict is not `conformant`")
+        if unmet := shortfalls(self._settings, report):
+            self._problems += unmet
             return pytest.ExitCode.TESTS_FAILED
-        # A failure outside the verdict's reach, such as a stale deviation, still fails the run.
-        excused = sum(c.level == Level.RECOMMENDED and c.status in FAULTS for c in report.cases)
+        # A failure that is no fault in a clause, such as a stale deviation, still fails the run.
+        excused = sum(bool(case.clause) and case.status in FAULTS for case in report.cases)
         return pytest.ExitCode.OK if session.testsfailed == excused else exitstatus
 
     def _only_lists(self) -> bool:
@@ -162,7 +173,7 @@ class Recorder:
         self, terminalreporter: pytest.TerminalReporter
     ) -> Generator[None, object, object]:
         """The verdict comes after pytest's list of failures, which could push it off the screen."""
-        with first_failure_only(terminalreporter) as advice:
+        with one_failure_for_each_finding(terminalreporter, self._report) as advice:
             result = yield
         self._summarise(terminalreporter, advice)
         return result
@@ -173,9 +184,9 @@ class Recorder:
             return
         terminalreporter.section("FSDP conformance")
         remarks = summary.wrapped(summary.remarks(report))
-        for line in (*summary.table(report), *remarks, *self._notes):
+        for line in (*overview.lines(report), *summary.table(report), *remarks, *self._notes):
             terminalreporter.line(inert(line))
-        for line in (*self._problems, *advice):
+        for line in (*self._problems, *advice, *start_here(report)):
             terminalreporter.line(inert(line), red=True)
         colours = {Verdict.CONFORMANT: "green", Verdict.NOT_CONFORMANT: "red"}
         colour = colours.get(report.verdict, "yellow")
@@ -185,13 +196,11 @@ class Recorder:
         selection, sizes = self._collection.selection, self._settings.world_sizes
         order = {case: index for index, case in enumerate(selection.chosen)}
         cases = sorted(self._records.values(), key=lambda case: order.get(case.id, 0))
-        missing = self._fatal[:1] + gaps(cases, selection, sizes, interrupted)
-        return Report(
-            spec_version=SPEC_VERSION,
+        report = Report(
+            spec_version=self._settings.spec,
             suite_version=version("fsdp-conformance"),
-            verdict=judge(cases, missing),
-            incomplete=[gap.text for gap in missing],
-            gaps=missing,
+            verdict=Verdict.INCOMPLETE,
+            incomplete=[],
             implementation=self._session.hello.implementation,
             environment=self._environment(),
             runs=[RunRecord(self._started, _now(), self._options())],
@@ -199,6 +208,11 @@ class Recorder:
             unmatched_deviations=unmatched(self._session.deviations, selection, sizes),
             cases=cases,
         )
+        missing = self._fatal[:1] + gaps_of(report, selection, interrupted)
+        if not self._baseline:
+            return judged(report, selection, missing)
+        report, inherited = baselines.inherit(report, self._baseline)
+        return judged(report, selection, missing, inherited)
 
     def _options(self) -> list[str]:
         added = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))

@@ -11,6 +11,7 @@ from fsdp_conformance.harness.controller.outcome import Outcome
 from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.snapshots import Snapshot
 from fsdp_conformance.harness.report.model import CaseRecord, Measurement
+from fsdp_conformance.harness.spec.status import FAULTY
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class RunNotes:
 
 
 def of_case(case: Case, outcome: Outcome, seconds: float, command: str) -> CaseRecord:
+    faulty = outcome.status in FAULTY
     return CaseRecord(
         id=case.case_id,
         clause=case.clause.id if case.clause else None,
@@ -47,6 +49,14 @@ def of_case(case: Case, outcome: Outcome, seconds: float, command: str) -> CaseR
         undeclared=outcome.undeclared,
         error_kind=outcome.kinds[0].value if outcome.kinds else "",
         avoided=outcome.avoided,
+        profile=case.profile,
+        needs=sorted({*map(str, case.needs), *outcome.capabilities}),
+        circumstances=[*map(str, outcome.circumstances)],
+        effect=outcome.effect if faulty else None,
+        site=outcome.site if faulty else "",
+        deviation=outcome.finding,
+        alone=outcome.alone,
+        depends_on=outcome.depends_on,
     )
 
 
@@ -71,6 +81,8 @@ def junit_properties(record: CaseRecord) -> list[tuple[str, object]]:
         ("fsdp_clause", record.clause or ""),
         ("fsdp_level", str(record.level or "")),
         ("fsdp_status", str(record.status)),
+        ("fsdp_profile", str(record.profile or "")),
+        ("fsdp_effect", str(record.effect or "")),
         ("fsdp_world_size", record.world_size),
         ("fsdp_ranks", ",".join(map(str, record.ranks))),
     ]

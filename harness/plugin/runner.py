@@ -18,13 +18,14 @@ from fsdp_conformance.harness.plugin import rank_output, records, snapshots
 from fsdp_conformance.harness.plugin.case import Case, CaseFailed
 from fsdp_conformance.harness.plugin.classify import Expectation, Xfail, classify
 from fsdp_conformance.harness.plugin.collection import Collection
+from fsdp_conformance.harness.plugin.confirming import Confirmer
 from fsdp_conformance.harness.plugin.dispatch import Dispatcher
 from fsdp_conformance.harness.plugin.failure_text import command_for, failure_text
 from fsdp_conformance.harness.plugin.records import RunNotes
 from fsdp_conformance.harness.plugin.session import Session
 from fsdp_conformance.harness.protocol.processes import die_with_parent
 from fsdp_conformance.harness.report.text import inert, printable
-from fsdp_conformance.harness.spec.status import IDLE, RED, Status
+from fsdp_conformance.harness.spec.status import FAULTS, IDLE, RED, Status
 from fsdp_conformance.harness.spec.warning_filters import without_errors
 
 _OUTCOME: pytest.StashKey[Outcome] = pytest.StashKey()
@@ -39,6 +40,7 @@ class Runner:
         self._collection = collection
         self._nodes: list[RemoteNode] = []
         self._dispatcher = Dispatcher(config, session, collection, self._nodes)
+        self._confirmer = Confirmer(self._dispatcher)
         self._starts_reported = 0
 
     @pytest.hookimpl(tryfirst=True)
@@ -76,7 +78,10 @@ class Runner:
     @without_errors()
     def _run(self, case: Case) -> None:
         expected = self._expected(case)
-        case.stash[_OUTCOME] = outcome = classify(self._dispatcher.run(case), expected)
+        outcome = classify(self._confirmer.run(case), expected)
+        if outcome.status in FAULTS and not outcome.refused and self._confirms():
+            outcome = self._confirmer.confirm(case, outcome)
+        case.stash[_OUTCOME] = outcome
         rank_output.pass_on(case, outcome)
         if reason := _why_stop(outcome):
             case.session.shouldfail = f"stopping, since {printable(reason)}"
@@ -87,6 +92,9 @@ class Runner:
             raise pytest.xfail.Exception(inert(reason or outcome.summary))
         if outcome.status in RED:
             raise CaseFailed(failure_text(case, outcome, self._session))
+
+    def _confirms(self) -> bool:
+        return self._session.settings.confirm and not self._config.getoption("usepdb", False)
 
     def _expected(self, case: Case) -> Expectation:
         clause = case.clause

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fsdp_conformance.harness.probes.structures import named_tensors
 from fsdp_conformance.harness.probes.tensors import has_storage
+from fsdp_conformance.harness.spec.effects import Effect, with_effect
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class ForwardProbe:
 
         def see(name: str, tensor: Tensor) -> Seen:
             if not has_storage(tensor):
-                raise AssertionError(f"{type(module).__name__}.{name} is freed during forward")
+                freed = f"{type(module).__name__}.{name} is freed during forward"
+                raise with_effect(Effect.CRASH, AssertionError(freed))
             copy = tensor.detach().clone() if values else None
             return Seen(tensor.dtype, tensor.device, tensor.shape, copy)
 
@@ -56,7 +58,8 @@ class ForwardProbe:
             self.calls += 1
             self._used = {name: getattr(module, name) for name in self._shapes}
             if cut := [name for name, p in self._used.items() if p.shape != self._shapes[name]]:
-                raise AssertionError(f"{type(module).__name__}.{cut[0]} is sharded during forward")
+                sharded = f"{type(module).__name__}.{cut[0]} is sharded during forward"
+                raise with_effect(Effect.EXCEPTION, AssertionError(sharded))
             self.parameters = {name: see(name, value) for name, value in self._used.items()}
             self.buffers = {name: see(name, getattr(module, name)) for name in buffers}
             self.inputs = [see(*each) for each in named_tensors((args, kwargs), "input").items()]

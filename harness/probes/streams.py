@@ -16,6 +16,7 @@ from fsdp_conformance.harness.devices.sim import RaceCheck
 from fsdp_conformance.harness.probes.collectives import before_collectives
 from fsdp_conformance.harness.probes.structures import named_tensors
 from fsdp_conformance.harness.signals import NotRun, NotRunHere
+from fsdp_conformance.harness.spec.effects import Effect, with_effect
 
 __all__ = ["RaceCheck", "expose_races"]
 
@@ -45,7 +46,8 @@ def expose_races(device: torch.device, seed: int) -> Iterator[RaceCheck | None]:
         yield check
     if check.races:
         shown = "\n\n".join(check.races[:3])
-        raise AssertionError(f"stream race, of {len(check.races)} found: {shown}")
+        found = AssertionError(f"stream race, of {len(check.races)} found: {shown}")
+        raise with_effect(Effect.WRONG_RESULT, found)
 
 
 class _Write(nn.Module):

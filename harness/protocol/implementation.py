@@ -27,3 +27,4 @@ class Implementation:
     waivers: Annotated[
         list[str], Meta(description="Those of `capabilities` that loosen a bound.")
     ] = field(default_factory=list)
+    gradient_reduction: Annotated[str, Meta(description="`mean` or `sum`.")] = "mean"

@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from fsdp_conformance.harness.report import baselines, overview
+from fsdp_conformance.harness.report.findings import findings_of
 from fsdp_conformance.harness.report.markdown import score
 from fsdp_conformance.harness.report.model import Report
+from fsdp_conformance.harness.report.scopes import SCOPES
 from fsdp_conformance.harness.report.text import printable
-from fsdp_conformance.harness.spec.clauses import area_order
+from fsdp_conformance.harness.spec.clauses import area_order, catalogue
+from fsdp_conformance.harness.spec.profiles import Profile
 from fsdp_conformance.harness.spec.status import FAULTS, Status
+from fsdp_conformance.harness.spec.versions import VERSIONS
 
 _ABSENT = "absent"
+_GOOD = (Status.PASSED, Status.UNEXPECTED_PASS)
 _GRAVITY: dict[str, int] = {Status.KNOWN_DEVIATION: 1, Status.ERROR: 2, **dict.fromkeys(FAULTS, 3)}
 
 
@@ -19,16 +25,53 @@ def _statuses(report: Report) -> dict[str, str]:
     return {case.id: case.status for case in report.cases}
 
 
+def _in_both_versions(*reports: Report) -> list[str]:
+    """The ids of their cases, without those that only one of their specifications has."""
+    versions = {report.spec_version for report in reports}.intersection(VERSIONS)
+    clauses = [
+        {each.id for each in catalogue(version)} for version in versions if len(versions) > 1
+    ]
+    apart = set.union(*clauses) - set.intersection(*clauses) if clauses else set()
+    cases = (case for report in reports for case in report.cases)
+    return list(dict.fromkeys(case.id for case in cases if case.clause not in apart))
+
+
 def regressions(baseline: Report, later: Report) -> list[str]:
     """The cases that passed and no longer do, even by not running, and those that go more wrong."""
     before, after = _statuses(baseline), _statuses(later)
-    good = (Status.PASSED, Status.UNEXPECTED_PASS)
+    compared = _in_both_versions(baseline, later)
     found = []
-    for name in before | after:
+    for name in compared:
         old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
-        if (old in good and new not in good) or _GRAVITY.get(new, 0) > _GRAVITY.get(old, 0):
+        if (old in _GOOD and new not in _GOOD) or _GRAVITY.get(new, 0) > _GRAVITY.get(old, 0):
             found.append(printable(f"{name}: {old} → {new}"))
     return found
+
+
+def inheritance(baseline: Report, later: Report, name: str) -> list[str]:
+    """Which findings `later` has of its own, which it shares, and which it has mended."""
+    findings = findings_of(*baselines.inherit(later, baseline))
+    now = _statuses(later)
+    mended = [each for each in baseline.findings if all(now.get(c) in _GOOD for c in each.cases)]
+    parts = {
+        f"findings that are new in {name}": [each for each in findings if not each.inherited],
+        f"findings that {name} inherits": [each for each in findings if each.inherited],
+        f"findings that {name} does not have": mended,
+    }
+    return [
+        line
+        for heading, listed in parts.items()
+        if listed
+        for line in ("", f"{heading}: {len(listed)}", *map(overview.finding_line, listed))
+    ]
+
+
+def _profiles(reports: Sequence[Report]) -> list[Sequence[str]]:
+    statuses = [{each.name: str(each.status) for each in report.profiles} for report in reports]
+    rows = [
+        [name, *(each.get(name, "-") for each in statuses)] for name in Profile if name in SCOPES
+    ]
+    return [["profiles"], *rows, []] if any(statuses) else []
 
 
 def side_by_side(named: Mapping[str, Report]) -> list[str]:
@@ -40,8 +83,10 @@ def side_by_side(named: Mapping[str, Report]) -> list[str]:
         ["library", *(f"{r.implementation.name} {r.implementation.version}" for r in reports)],
         ["device", *(f"{r.environment.device} over {r.environment.backend}" for r in reports)],
         ["torch", *(r.environment.torch for r in reports)],
+        ["specification", *(r.spec_version for r in reports)],
         ["verdict", *(r.verdict for r in reports)],
         [],
+        *_profiles(reports),
         ["passed, of those run"],
         *([a, *(score(c for c in r.cases if c.area == a) for r in reports)] for a in areas),
     ]

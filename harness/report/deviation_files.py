@@ -7,7 +7,9 @@ import difflib
 import re
 import tomllib
 import traceback
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -25,6 +27,7 @@ _HEADER = re.compile(r"""\s*\[\[\s*["']?deviation["']?\s*\]\]""")
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
 """The parser's time and memory grow with the square of a dotted key's length."""
 _TYPES = {k: t for k, t in get_type_hints(Deviation).items() if k not in ("place", "message_place")}
+_OF_A_FINDING = ("title", "trigger", "workaround", "docs", "fixed_in")
 _TEXTS = "text in quotes, or a list of them"
 _WANTED = {
     str: "text in quotes",
@@ -50,7 +53,28 @@ def load_deviations(path: Path) -> list[Deviation]:
     starts = [number for number, line in enumerate(lines, 1) if _HEADER.match(line)]
     if len(starts) != len(tables):  # Inline tables, or a header quoted inside a string.
         starts = [_line_of(lines, "deviation")] * len(tables)
-    return [_entry(table, path, lines, start) for table, start in zip(tables, starts, strict=True)]
+    pairs = zip(tables, starts, strict=True)
+    return _sharing_findings([_entry(table, path, lines, start) for table, start in pairs])
+
+
+def _sharing_findings(entries: Sequence[Deviation]) -> list[Deviation]:
+    """A finding is described once, in any of its entries, even one for other versions."""
+    findings: dict[str, dict[str, Any]] = {entry.id: {} for entry in entries}
+    for entry in entries:
+        for key in _OF_A_FINDING:
+            if (value := getattr(entry, key)) and findings[entry.id].setdefault(
+                key, value
+            ) != value:
+                problem = f"an earlier entry gives the finding `{entry.id}` another `{key}`"
+                raise DeviationError(f"{entry.place}: {problem}")
+    return [replace(entry, **findings[entry.id]) for entry in entries]
+
+
+def _default_id(values: Mapping[str, Any]) -> str:
+    """The area, and a digest of what is said, so that it lasts when entries move."""
+    area = re.split(r"[^a-z]", values.get("clause", values.get("case"))[0])[0] or "known"
+    said = "\n".join(values.get(key, "") for key in ("reason", *_OF_A_FINDING))
+    return f"{area}-{zlib.crc32(said.encode()):08x}"
 
 
 def _parse(text: str, path: Path) -> dict[str, Any]:
@@ -116,6 +140,7 @@ def _entry(table: dict[str, Any], path: Path, lines: Sequence[str], start: int) 
         raise DeviationError(f"{place}: an entry needs a `reason`")
     if "message" in values:
         values["message_place"] = f"{path}:{_line_of(lines, 'message', start)}"
+    values.setdefault("id", _default_id(values))
     return Deviation(place=place, **values)
 
 
@@ -161,8 +186,10 @@ def _check(key: str, item: Any) -> None:
         raise ValueError(f"`{key}` must be 1 or more, not {item}")
     if isinstance(item, int) and item >= 2**63:
         raise ValueError(f"`{key}` is too large")
-    if item == "" and key != "link":
+    if item == "" and key not in ("link", *_OF_A_FINDING):
         raise ValueError(f"`{key}` is empty")
+    if key == "id" and not re.fullmatch(r"\w[\w./-]{0,99}", item):
+        raise ValueError(f"`id` is a short name such as 'stale-weights', not {_shown(item)}")
     if key == "status" and item not in FAULTS:
         raise ValueError(f"`status` must be one of {', '.join(sorted(FAULTS))}, not {_shown(item)}")
     if key == "devices" and not re.fullmatch(r"[a-z][a-z0-9_]*", item):

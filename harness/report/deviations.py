@@ -42,6 +42,13 @@ class Deviation:
     message_place: str = ""
     avoid: tuple[ScenarioFeature, ...] | None = None
     """What generated scenarios leave out. With None, what its clauses are about."""
+    id: str = ""
+    """Of its finding. Entries with one id have one cause, and share the fields below."""
+    title: str = ""
+    trigger: str = ""
+    workaround: str = ""
+    docs: str = ""
+    fixed_in: str = ""
 
     def holds_for(self, names: Sequence[str], version: str, device: str) -> bool:
         if self.implementations and not set(names).intersection(self.implementations):

@@ -9,9 +9,9 @@ from packaging.version import InvalidVersion, Version
 
 from fsdp_conformance.harness.report.deviation_files import FORMAT
 from fsdp_conformance.harness.report.model import CaseRecord, Report
+from fsdp_conformance.harness.report.text import first_cause
 from fsdp_conformance.harness.spec.status import FAULTS
 
-_RANKS = re.compile(r"^ranks? [\d, ]+:? ")
 _NUMBER = re.compile(r"(?<!\w)-?(?:0x[0-9a-f]+|\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 _LONGEST = 90
 
@@ -22,13 +22,15 @@ def draft(report: Report) -> str:
     for case in report.cases:
         if case.status in FAULTS:
             groups.setdefault((case.clause, case.status, _pattern(case)), []).append(case)
+    findings = {name: each for each in report.findings for name in each.cases}
     lines = ["# Drafted from a report. Give each entry its real reason.", f"format = {FORMAT}"]
     for (clause, status, pattern), cases in groups.items():
         entry: dict[str, object] = {"case": [case.id for case in cases]}
         seen = sum(case.clause == clause for case in report.cases)
         if clause and not report.incomplete and len(cases) == seen:
             entry = {"clause": clause, "world_sizes": sorted({case.world_size for case in cases})}
-        entry["reason"] = f"Not yet explained: {_first_line(cases[0])[:200]}"
+        entry |= {"id": findings[cases[0].id].id} if cases[0].id in findings else {}
+        entry["reason"] = f"Not yet explained: {first_cause(cases[0].message)[:200]}"
         entry |= _versions(report.implementation.version)
         entry |= {"devices": [report.environment.device], "status": status}
         entry |= {"message": pattern} if pattern else {}
@@ -36,13 +38,9 @@ def draft(report: Report) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _first_line(case: CaseRecord) -> str:
-    return _RANKS.sub("", case.message.partition("\n")[0])
-
-
 def _pattern(case: CaseRecord) -> str:
     """The start of the message, without what may change from run to run."""
-    words = _NUMBER.split(re.split(r"[;,] |: \d+ of \d+", _first_line(case))[0][:_LONGEST])
+    words = _NUMBER.split(re.split(r"[;,] |: \d+ of \d+", first_cause(case.message))[0][:_LONGEST])
     return r"\S+".join(re.escape(word).replace("\\ ", " ") for word in words)
 
 

@@ -3,25 +3,43 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from fsdp_conformance.harness.report import summary
-from fsdp_conformance.harness.report.model import CaseRecord, Report
+from fsdp_conformance.harness.report import overview, summary
+from fsdp_conformance.harness.report.model import CaseRecord, Finding, Report
+from fsdp_conformance.harness.report.scopes import SCOPES
 from fsdp_conformance.harness.report.summary import device_words
 from fsdp_conformance.harness.report.text import visible
-from fsdp_conformance.harness.report.verdict import violations
 from fsdp_conformance.harness.spec.clauses import Level, area_order
-from fsdp_conformance.harness.spec.status import IDLE, RED, Status
+from fsdp_conformance.harness.spec.profiles import Profile
+from fsdp_conformance.harness.spec.status import FAULTY, IDLE, RED, Status
 
 _MOST_FAILURES = 30
 _RESULTS = """\
 # Results
 
-`fsdp-conformance results` wrote this page from the reports of the runs below. A cell gives the
-cases that passed, of those that ran. A dash means that the library supports none of them.
-A verdict holds for its device only.
+`fsdp-conformance results` wrote this page from the reports of the runs below. A result holds for
+its device only.
 """
+_AREAS = """\
+## Cases by area
+
+A cell gives the cases that passed, of those that ran. A dash means that the library supports
+none of them.
+"""
+_FINDINGS = """\
+# Findings
+
+`fsdp-conformance findings` wrote this page from reports. It lists what goes wrong in each library,
+by cause and worst first, with what sets it off and how to avoid it. The effects `wrong-result` and
+`lost-state` come without any error. A finding holds for its device only.
+"""
+_ADDRESS = re.compile(r"https?://[\w./#?=%:+~-]+", re.ASCII)
+
+_COUNTED: dict[str, Callable[[Finding], bool]] = {
+    "findings that users would not notice": lambda finding: finding.effect.is_silent,
+    "other findings": lambda finding: not finding.effect.is_silent,
+}
 
 
 def text(value: str) -> str:
@@ -54,16 +72,49 @@ def results(reports: Sequence[Report]) -> str:
     core = ["core only", *(score(c for c in r.cases if c.level == Level.CORE) for r in reports)]
     total = ["all", *(score(report.cases) for report in reports)]
     heading = ["adapter", "version", "verdict", "device", "torch", "world sizes", "specification"]
-    parts = [
-        _RESULTS,
-        table([heading, *map(_setting, reports)]),
-        table([["area", *names], *scores, core, total]),
-        "## Clauses not met\n",
+    statuses = [{each.name: str(each.status) for each in report.profiles} for report in reports]
+    profiles = [[p, *(each.get(p, "-") for each in statuses)] for p in Profile if p in SCOPES]
+    counts = [
+        [title, *(str(sum(map(counts, r.findings))) if r.profiles else "-" for r in reports)]
+        for title, counts in _COUNTED.items()
     ]
-    for name, report in zip(names, reports, strict=True):
-        unmet = Counter(str(case.clause) for case in violations(report.cases))
-        parts.append(f"- **{name}**: {', '.join(map(text, unmet)) or 'none'}\n")
+    parts = [_RESULTS, *[table([["profile", *names], *profiles, *counts])] * any(statuses)]
+    parts += [table([heading, *map(_setting, reports)])]
+    return "\n".join([*parts, _AREAS, table([["area", *names], *scores, core, total])])
+
+
+def findings(reports: Sequence[Report]) -> str:
+    """A page for those who train with these libraries."""
+    parts = [_FINDINGS]
+    for report in reports:
+        library, device = report.implementation, device_words(report.environment)
+        sizes = ", ".join(map(str, report.environment.world_sizes))
+        setting = f"On {device}, with torch {report.environment.torch} and world size {sizes}."
+        parts += [f"## {text(f'{library.name} {library.version}')}\n", f"{text(setting)}\n"]
+        parts += [f"Incomplete: {text(each)}.\n" for each in report.incomplete]
+        faulty = any(case.status in FAULTY for case in report.cases)
+        none = "This report is from before findings.\n" if faulty else "None.\n"
+        parts += map(_finding, report.findings) if report.findings else [none]
     return "\n".join(parts)
+
+
+def _finding(finding: Finding) -> str:
+    about = [finding.effect, finding.profile or "no profile", finding.id]
+    facts = {
+        "Trigger": text(finding.trigger),
+        "Cause": text(finding.reason),
+        "Workaround": text(finding.workaround),
+        "Fixed in": text(finding.fixed_in),
+        "Documented at": _link(finding.docs),
+        "Reported at": _link(finding.link),
+        "Smallest case": text(finding.cases[0]) if finding.cases else "",
+    }
+    listed = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value)
+    return f"**{text(finding.title)}** ({text(', '.join(about))})\n\n{listed}"
+
+
+def _link(address: str) -> str:
+    return f"<{address}>" if _ADDRESS.fullmatch(address) else text(address)
 
 
 def job_summary(report: Report) -> str:
@@ -71,16 +122,29 @@ def job_summary(report: Report) -> str:
     library, device = report.implementation, device_words(report.environment)
     title = f"{report.verdict} on {device}: {library.name} {library.version}"
     counts = [[text(cell) for cell in row] for row in summary.counts(report)]
-    red = [case for case in report.cases if case.status in RED]
+    explained = {name for finding in report.findings for name in finding.cases}
+    red = [case for case in report.cases if case.status in RED and case.id not in explained]
     failures = [
         [text(case.id), case.status, text(case.message.partition("\n")[0][:300])]
         for case in red[:_MOST_FAILURES]
     ]
-    parts = [f"## FSDP conformance: {text(title)}\n", table(counts)]
+    profiles = [[p.name, p.status, text(overview.remark(p))] for p in overview.covered(report)]
+    parts = [f"## FSDP conformance: {text(title)}\n"]
+    parts += [table([["profile", "status", "why"], *profiles])] if profiles else []
+    for heading, listed in overview.sections(report).items():
+        rows = [_finding_row(each) for each in listed]
+        parts += [f"### {heading}\n", table([["effect", "finding", "what", "trigger"], *rows])]
+    parts += ["### Cases\n", table(counts)]
     parts += [table([["case", "status", "cause"], *failures])] if red else []
     parts += [f"{len(red) - len(failures)} more are in the report.\n"] * (len(red) > len(failures))
     parts += ["".join(f"- {text(each[:5000])}\n" for each in summary.remarks(report))]
     return "\n".join(["", *parts])
+
+
+def _finding_row(finding: Finding) -> list[str]:
+    name = f"{finding.id} ({', '.join(overview.standing(finding))})"
+    alone = f"; {overview.on_fresh_ranks(finding)}" * (not finding.known)
+    return [*map(text, [finding.effect, name, finding.title, finding.trigger + alone])]
 
 
 def _setting(report: Report) -> list[str]:

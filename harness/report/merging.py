@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
+from fsdp_conformance.harness.report.judging import gaps_of, judged
 from fsdp_conformance.harness.report.model import CaseRecord, Gap, Report, ReportError
 from fsdp_conformance.harness.report.selection import RequiredIn
-from fsdp_conformance.harness.report.verdict import gaps, judge
 from fsdp_conformance.harness.report.verifying import false_cases
-from fsdp_conformance.harness.spec.clauses import SPEC_VERSION
 from fsdp_conformance.harness.spec.status import GapKind, Status
+from fsdp_conformance.harness.spec.versions import VERSIONS
 
 T = TypeVar("T")
 
@@ -30,6 +30,8 @@ def _identity(report: Report) -> dict[str, object]:
         "the library": f"{library.name} {library.version}",
         "the adapter": library.adapter.rpartition(":")[2],  # Its path may differ by runner.
         "the capabilities": library.capabilities,
+        "the reduction of gradients": library.gradient_reduction,
+        "the baseline": report.baseline or "none",
         "the shims": (library.shims, library.cuda_on_sim),
         "the device": f"{environment.device} over {environment.backend}",
         "the device's plug-in": environment.device_plugin,
@@ -51,13 +53,13 @@ def merge(named: Mapping[str, Report], required_in: RequiredIn) -> Report:
                     f"{first_name} and {name} are not parts of one run: they differ in {what} "
                     f"({ours} against {theirs})"
                 )
-    if first.spec_version != SPEC_VERSION:
+    if first.spec_version not in VERSIONS:
         raise ReportError(
             f"the reports follow specification {first.spec_version}, and this release has "
-            f"{SPEC_VERSION}; merge them with release {first.suite_version}"
+            f"{', '.join(VERSIONS)}; merge them with release {first.suite_version}"
         )
     for name, report in named.items():
-        for objection in false_cases(report, required_in(report.environment)):
+        for objection in false_cases(report, required_in(first.spec_version, report.environment)):
             raise ReportError(f"{name} is rejected: {objection}")
     settings = [report.environment for report in reports]
     environment = replace(
@@ -72,25 +74,24 @@ def merge(named: Mapping[str, Report], required_in: RequiredIn) -> Report:
     for case in (case for report in reports for case in report.cases):
         both = (records.get(case.id, case), case)
         records[case.id] = max(both, key=lambda each: _WEIGHT.index(each.status))
-    required = required_in(environment)
+    required = required_in(first.spec_version, environment)
     cases = [records[name] for name in _distinct([*required.clauses, *records]) if name in records]
-    missing = gaps(cases, required.having(list(records)), environment.world_sizes, False)
-    if absent := [name for name in required.clauses if name not in records]:
-        causes = (gap for report in reports for gap in report.gaps if gap.kind == GapKind.ACCIDENT)
-        lacking = f"no part has {len(absent)} of the cases, such as {absent[0]}"
-        others = (gap for gap in missing if gap.kind != GapKind.FILTERED)
-        missing = _distinct([*causes, Gap(GapKind.FILTERED, lacking), *others])
-    return replace(
+    whole = replace(
         first,
-        verdict=judge(cases, missing),
-        incomplete=[gap.text for gap in missing],
-        gaps=missing,
         environment=environment,
         runs=_distinct(run for report in reports for run in report.runs),
         deviations=_distinct(entry for report in reports for entry in report.deviations),
         unmatched_deviations=_distinct(e for r in reports for e in r.unmatched_deviations),
         cases=cases,
     )
+    missing = gaps_of(whole, required.having(list(records)))
+    if absent := [name for name in required.clauses if name not in records]:
+        causes = (gap for report in reports for gap in report.gaps if gap.kind == GapKind.ACCIDENT)
+        lacking = f"no part has {len(absent)} of the cases, such as {absent[0]}"
+        others = (gap for gap in missing if gap.kind != GapKind.FILTERED)
+        missing = _distinct([*causes, Gap(GapKind.FILTERED, lacking), *others])
+    inherited = [each for report in reports for each in report.findings if each.inherited]
+    return judged(whole, required.selection, missing, inherited)
 
 
 def _distinct(items: Iterable[T]) -> list[T]:

@@ -14,7 +14,9 @@ from fsdp_conformance.harness.protocol.codec import encode
 from fsdp_conformance.harness.protocol.implementation import Implementation
 from fsdp_conformance.harness.report.upgrading import upgrade
 from fsdp_conformance.harness.spec.clauses import Level
-from fsdp_conformance.harness.spec.status import GapKind, Status, Verdict
+from fsdp_conformance.harness.spec.effects import Effect
+from fsdp_conformance.harness.spec.profiles import Profile, ProfileStatus
+from fsdp_conformance.harness.spec.status import Alone, GapKind, Status, Verdict
 
 SCHEMA = 1
 LARGEST = 256 << 20
@@ -71,6 +73,25 @@ class CaseRecord:
     avoided: Annotated[
         list[str], _says("The features that generated scenarios were steered around.")
     ] = field(default_factory=list)
+    profile: Annotated[Profile | None, _says("The one that the case counts against.")] = None
+    needs: Annotated[list[str], _says("The capabilities that it asks for.")] = field(
+        default_factory=list
+    )
+    circumstances: Annotated[
+        list[str], _says("How it was seen to depart from plain training, such as `frozen`.")
+    ] = field(default_factory=list)
+    effect: Annotated[Effect | None, _says("How the library went wrong, if it did.")] = None
+    site: Annotated[
+        str, _says("The check that failed, or the error and the function that it is from.")
+    ] = ""
+    deviation: Annotated[str, _says("The `id` of the known deviation that explains it.")] = ""
+    inherited: Annotated[
+        str, _says("The baseline's finding in which the case goes wrong in the same way.")
+    ] = ""
+    alone: Annotated[Alone | None, _says("What it did on fresh ranks, if it had any.")] = None
+    depends_on: Annotated[
+        str, _says("If it passes alone: the earlier case after which it fails, if one was found.")
+    ] = ""
 
     @property
     def area(self) -> str:
@@ -127,6 +148,53 @@ class DeviationRecord:
     status: list[str]
     message: str
     avoid: Annotated[list[str] | None, _says("Null if the entry leaves it to its clause.")] = None
+    id: Annotated[str, _says("Of its finding.")] = ""
+    title: str = ""
+    trigger: str = ""
+    workaround: str = ""
+    docs: str = ""
+    fixed_in: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One cause, with the cases that go wrong for it."""
+
+    id: str
+    title: str
+    effect: Annotated[Effect, _says("The worst of its cases'.")]
+    cases: Annotated[list[str], _says("Their ids, the smallest case first.")]
+    profile: Annotated[Profile | None, _says("The most basic one among its cases'.")] = None
+    known: Annotated[bool, _says("A known deviation records it.")] = False
+    inherited: Annotated[
+        bool | None, _says("The baseline goes wrong in all its cases too. Null without one.")
+    ] = None
+    trigger: Annotated[
+        str, _says("As recorded, or what its cases share and the passing ones lack.")
+    ] = ""
+    reason: str = ""
+    workaround: str = ""
+    link: Annotated[str, _says("The bug report.")] = ""
+    docs: Annotated[str, _says("Where the library documents the limit.")] = ""
+    fixed_in: Annotated[str, _says("The library's first version without it.")] = ""
+    command: Annotated[str, _says("What runs the smallest case alone.")] = ""
+    alone: Annotated[Alone | None, _says("What its cases did on fresh ranks.")] = None
+    depends_on: Annotated[str, _says("The earlier case after which they fail.")] = ""
+
+
+@dataclass(frozen=True)
+class ProfileRecord:
+    """How the library does in one use."""
+
+    name: Profile
+    status: ProfileStatus
+    reason: Annotated[str, _says("Why it is not `met`.")] = ""
+    findings: Annotated[list[str], _says("The ids of those that have cases of it.")] = field(
+        default_factory=list
+    )
+    undeclared: Annotated[
+        list[str], _says("The capabilities that it requires and the adapter lacks.")
+    ] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -151,6 +219,13 @@ class Report:
     gaps: Annotated[list[Gap], _says("The same reasons, each with its kind.")] = field(
         default_factory=list
     )
+    profiles: Annotated[list[ProfileRecord], _says("Empty under specification 0.1.")] = field(
+        default_factory=list
+    )
+    findings: Annotated[
+        list[Finding], _says("The worst first. Each case that went wrong is in exactly one.")
+    ] = field(default_factory=list)
+    baseline: Annotated[str, _says("The library and version of `--fsdp-baseline`.")] = ""
     implementation: Implementation
     environment: Environment
     runs: Annotated[list[RunRecord], _says("One, or one for each part of a merged report.")] = (
@@ -168,9 +243,14 @@ class Report:
             with path.open("rb") as file:
                 if len(content := file.read(LARGEST + 1)) > LARGEST:
                     raise ReportError(f"{path} is over {LARGEST >> 20} MiB, too large for a report")
-            data = json.loads(content)
         except OSError as error:
             raise ReportError(f"cannot read {path}: {error.strerror}") from None
+        return cls.parse(content, path)
+
+    @classmethod
+    def parse(cls, content: bytes, path: Path) -> Report:
+        try:
+            data = json.loads(content)
         except (ValueError, RecursionError) as error:
             raise ReportError(f"{path} is not JSON, or is cut short: {error}") from None
         if isinstance(data, dict) and type(data.get("schema")) is int and data["schema"] > SCHEMA:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from fsdp_conformance.harness.report.model import Environment
 from fsdp_conformance.harness.spec.clauses import Clause
+from fsdp_conformance.harness.spec.profiles import Profile
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Selection:
     """The ids of all clauses of the specification. Empty if no clause was collected."""
     broken: bool = False
     """Some file could not be collected, so `catalogue` is empty too."""
+    profiles: dict[str, Profile] = field(default_factory=dict)
+    """By case id, for those of `collected` that count against one."""
 
     def uncollected(self) -> list[str]:
         seen = {clause for clause, _ in self.collected.values()}
@@ -37,5 +40,5 @@ class Required:
         return replace(self.selection, chosen=list(ids))
 
 
-RequiredIn = Callable[[Environment], Required]
-"""Finding them takes a pytest session, which the caller runs."""
+RequiredIn = Callable[[str, Environment], Required]
+"""By the specification's version. Finding them takes a pytest session, which the caller runs."""

@@ -7,7 +7,10 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from fsdp_conformance.harness.adapter.capabilities import Capability, CapabilityKind, Situation
-from fsdp_conformance.harness.spec.clauses import AREAS, SPEC_VERSION, Clause, Level, catalogue
+from fsdp_conformance.harness.report.scopes import SCOPES
+from fsdp_conformance.harness.spec.clauses import AREAS, Clause, Level, catalogue
+from fsdp_conformance.harness.spec.profiles import Profile
+from fsdp_conformance.harness.spec.versions import FIRST, LATEST, has_profiles, is_before
 
 _PREAMBLE = """\
 # The FSDP specification, version {version}
@@ -32,6 +35,18 @@ unsupported. Clause ids are stable.
 | term | meaning |
 |---|---|
 {terms}
+"""
+
+_PROFILES = """\
+## Profiles
+
+A library *meets* a profile if it declares the required capabilities, passes the profile's core and
+optional cases, and has no wrong result or lost state in its recommended ones. A case belongs to
+the profile that its clause is about, if that requires all the capabilities that the case needs.
+Otherwise it belongs to the first below that is about one of them and requires them all, or to none.
+
+| profile | use | required capabilities |
+|---|---|---|
 """
 
 _TERMS = {
@@ -61,8 +76,10 @@ _TERMS = {
     "(HSDP).",
     "offload": "Shards, their gradients and the optimizer's step are on the CPU.",
     "reference": "The plain model in float64, run on each rank's own batch, with the managed "
-    "gradients averaged over the ranks. Buffers, ignored parameters and per-rank experts stay per "
-    "rank, and only SyncBatchNorm sees the joined batch.",
+    "gradients averaged over the ranks, or summed if the adapter's `gradient_reduction` says so. "
+    "Where a clause speaks of their mean, read their sum then. Buffers, ignored parameters and "
+    "per-rank experts stay per rank, "
+    "and only SyncBatchNorm sees the joined batch.",
     "match, train correctly": "Outputs, gradients and weights lie within the "
     "[tolerance](writing-tests.md#the-reference) of the reference's. A gradient that is absent "
     "counts as zero.",
@@ -78,14 +95,15 @@ _KINDS = {
 }
 
 
-def render() -> str:
-    clauses = catalogue()
+def render(version: str = LATEST) -> str:
+    clauses = catalogue(version)
     counts = Counter(clause.level for clause in clauses)
     terms = "\n".join(f"| {term} | {meaning} |" for term, meaning in _TERMS.items())
     levels = {level.value: counts[level] for level in Level}
-    parts = [_PREAMBLE.format(version=SPEC_VERSION, terms=terms, **levels)]
+    parts = [_PREAMBLE.format(version=version, terms=terms, **levels)]
+    parts += [_PROFILES + "".join(map(_profile, SCOPES))] * has_profiles(version)
     for area, members in groupby(clauses, lambda clause: clause.id.partition(".")[0]):
-        parts += [f"## {area}\n\n{AREAS[area]}\n", *map(_clause, members)]
+        parts += [f"## {area}\n\n{AREAS[area]}\n", *(_clause(each, version) for each in members)]
     parts.append("## Capabilities\n")
     for kind, text in _KINDS.items():
         parts += [f"{text}\n", _table(each for each in Capability if each.kind == kind)]
@@ -97,7 +115,15 @@ def _table(names: Iterable[Capability | Situation]) -> str:
     return f"| name | meaning |\n|---|---|\n{rows}"
 
 
-def _clause(clause: Clause) -> str:
+def _profile(name: Profile) -> str:
+    required = ", ".join(f"`{each}`" for each in sorted(SCOPES[name].required)) or "none"
+    return f"| `{name}` | {SCOPES[name].use} | {required} |\n"
+
+
+def _clause(clause: Clause, version: str) -> str:
     needs = f"; needs {', '.join(f'`{each}`' for each in clause.needs)}" if clause.needs else ""
+    needs += f"; since {clause.since}" * (clause.since != FIRST)
+    earlier = [(v, level) for v, level in clause.earlier_levels.items() if is_before(v, version)]
+    needs += "".join(f"; {level} in {each}" for each, level in earlier)
     note = f"\nNote: {clause.note}\n" if clause.note else ""
     return f"### `{clause.id}`\n\n*{clause.level.capitalize()}*{needs}. {clause.text}\n{note}"

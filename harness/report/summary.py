@@ -61,6 +61,7 @@ def remarks(report: Report) -> list[str]:
         *_listed("running on cpu", [environment.device_reason] if fell_back else []),
         *_listed("capabilities not declared", missing_features(library), ", "),
         *_listed("waivers that loosen a bound", library.waivers, ", "),
+        *_listed("gradients", ["summed over the ranks"] * (library.gradient_reduction == "sum")),
         *_listed("shims and settings", library.shims),
         *_listed(
             "cuda_on_sim", ["calls that name CUDA went to the simulator"] * library.cuda_on_sim

@@ -4,9 +4,19 @@ from __future__ import annotations
 
 import re
 
+_RANKS = re.compile(r"^ranks? [\d, ]+:? ")
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
 _COMMANDS = re.compile(r"(?<!\S)(?=::)|(?<=#)(?=#\w*+\[)")
 """GitHub's `::error::` wherever a line could be broken, and `##[error]` or `##vso[…]` anywhere."""
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def first_cause(message: str) -> str:
+    """A failure's first line, without the ranks."""
+    return _RANKS.sub("", message.partition("\n")[0])
 
 
 def visible(text: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from fsdp_conformance.harness.report.model import CaseRecord, Gap
 from fsdp_conformance.harness.report.selection import Selection
 from fsdp_conformance.harness.spec.clauses import Level
-from fsdp_conformance.harness.spec.status import FAULTS, GapKind, Status, Verdict
+from fsdp_conformance.harness.spec.status import FAULTY, GapKind, Status, Verdict
 
 _UNDECIDED = {
     Status.NOT_RUN: "could not run on this hardware",
@@ -23,7 +23,7 @@ def _required(cases: Sequence[CaseRecord]) -> list[CaseRecord]:
 
 def violations(cases: Sequence[CaseRecord]) -> list[CaseRecord]:
     """The cases that make a library not conformant."""
-    return [case for case in _required(cases) if case.status in {*FAULTS, Status.KNOWN_DEVIATION}]
+    return [case for case in _required(cases) if case.status in FAULTY]
 
 
 def gaps(
@@ -48,6 +48,18 @@ def gaps(
         Gap(GapKind.UNDECIDED, f"{count} required case{'s' * (count > 1)} {what}")
         for status, what in _UNDECIDED.items()
         if (count := counts[status])
+    ]
+
+
+def refused_outright(cases: Sequence[CaseRecord], declared: Sequence[str]) -> list[Gap]:
+    """A capability of which the adapter refuses every case is only claimed."""
+    refused = {each for case in cases if case.refused for each in case.needs}
+    shown = {Status.PASSED, Status.UNEXPECTED_PASS, *FAULTY}
+    refused -= {each for case in cases if case.status in shown for each in case.needs}
+    return [
+        Gap(GapKind.REFUSED, f"the adapter declares {each}, and refused every case of it")
+        for each in declared
+        if each in refused
     ]
 
 

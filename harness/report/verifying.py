@@ -4,29 +4,60 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
+from fsdp_conformance.harness.report.judging import gaps_of
 from fsdp_conformance.harness.report.model import CaseRecord, Gap, Report
+from fsdp_conformance.harness.report.profiles import assess, counted_against
 from fsdp_conformance.harness.report.selection import Required, RequiredIn
-from fsdp_conformance.harness.report.verdict import gaps, judge
-from fsdp_conformance.harness.spec.clauses import SPEC_VERSION, Clause, Level
-from fsdp_conformance.harness.spec.status import Status
+from fsdp_conformance.harness.report.verdict import judge
+from fsdp_conformance.harness.spec.clauses import Clause, Level
+from fsdp_conformance.harness.spec.profiles import ProfileStatus
+from fsdp_conformance.harness.spec.status import FAULTY, Status
+from fsdp_conformance.harness.spec.versions import VERSIONS, has_profiles
 
 _SHOWN = 5
+_MODEST = {ProfileStatus.MET: [ProfileStatus.INCOMPLETE]}
 
 
 def objections(report: Report, required_in: RequiredIn) -> Iterator[str]:
     """Each reason to reject the report."""
-    if report.spec_version != SPEC_VERSION:
+    if report.spec_version not in VERSIONS:
         yield (
             f"it follows specification {report.spec_version}, and this release has "
-            f"{SPEC_VERSION}; verify it with release {report.suite_version}"
+            f"{', '.join(VERSIONS)}; verify it with release {report.suite_version}"
         )
         return
-    required = required_in(report.environment)
+    required = required_in(report.spec_version, report.environment)
     present = {case.id for case in report.cases}
     yield from _named("missing", (name for name in required.clauses if name not in present))
     yield from false_cases(report, required)
     yield from false_verdict(report, all_gaps(report, required))
+    yield from false_profiles(report, required)
+
+
+def false_profiles(report: Report, required: Required) -> Iterator[str]:
+    """These hold for a part of a run too."""
+    if not has_profiles(report.spec_version):
+        yield from [f"specification {report.spec_version} has no profiles"] * bool(report.profiles)
+        return
+    faulty = {case.id: case for case in report.cases if case.status in FAULTY}
+    listed = Counter(name for finding in report.findings for name in finding.cases)
+    wrong = [name for name in {**faulty, **listed} if listed[name] != (name in faulty)]
+    wrong += [name for name, case in faulty.items() if not case.effect]
+    yield from _named("not in the findings as its status says", wrong)
+    if wrong:
+        return
+    findings = [
+        replace(each, profile=counted_against([faulty[name] for name in each.cases]))
+        for each in report.findings
+    ]
+    claimed = {each.name: each.status for each in report.profiles}
+    for each in assess(replace(report, findings=findings), required.selection):
+        # A run cannot know that files which it has not collected hold none of a profile's cases.
+        if claimed.get(each.name) not in (each.status, *_MODEST.get(each.status, ())):
+            said = claimed.get(each.name, "nothing")
+            yield f"it says `{said}` of the profile {each.name}, and its cases give `{each.status}`"
 
 
 def false_verdict(report: Report, missing: Sequence[Gap]) -> Iterator[str]:
@@ -50,6 +81,11 @@ def false_cases(report: Report, required: Required) -> Iterator[str]:
             if (case.clause, case.level) != (clause.id, clause.level)
         ),
     )
+    profiles = required.selection.profiles
+    yield from _named(
+        "under another profile than the specification's",
+        (case.id for case, _ in known if case.profile != profiles.get(case.id)),
+    )
     yield from _named(
         "`unsupported` without cause",
         (case.id for case, clause in known if _dodges(case, clause, declared)),
@@ -59,8 +95,7 @@ def false_cases(report: Report, required: Required) -> Iterator[str]:
 def all_gaps(report: Report, required: Required) -> list[Gap]:
     """Those that its cases show, and those that only the run knew of, such as an interruption."""
     selection = required.having([case.id for case in report.cases])
-    shown = gaps(report.cases, selection, report.environment.world_sizes, False)
-    return list(dict.fromkeys([*report.gaps, *shown]))
+    return list(dict.fromkeys([*report.gaps, *gaps_of(report, selection)]))
 
 
 def _dodges(case: CaseRecord, clause: Clause, declared: set[str]) -> bool:

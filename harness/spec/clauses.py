@@ -6,16 +6,19 @@ import importlib
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from types import EllipsisType
 from typing import TypeVar, cast
 
 import pytest
 
+from fsdp_conformance.harness.spec.effects import Effect
+from fsdp_conformance.harness.spec.profiles import Profile
+from fsdp_conformance.harness.spec.versions import FIRST, LATEST, VERSIONS, is_before
 from fsdp_conformance.harness.spec.warning_filters import without_errors
 
-SPEC_VERSION = "0.1"
 SUITES = "fsdp_conformance.suites"
 AREAS = {
     "wrap": "Dividing a model into units, and its state among ranks.",
@@ -48,7 +51,23 @@ AREAS = {
 }
 """In the specification's order."""
 
+_DEFAULTS = {
+    **dict.fromkeys(["train", "accumulate", "stream"], (Profile.TRAINING, Effect.WRONG_RESULT)),
+    **dict.fromkeys(["memory", "comm"], (Profile.MEMORY, Effect.WASTE)),
+    **dict.fromkeys(["sync", "clip"], (Profile.WRAPPER_API, Effect.WRONG_RESULT)),
+    **dict.fromkeys(
+        ["rewrap", "ignored", "summon", "device"], (Profile.WRAPPER_API, Effect.INTERFACE)
+    ),
+    "wrap": (Profile.TRAINING, Effect.INTERFACE),
+    "precision": (Profile.MIXED_PRECISION, Effect.WRONG_RESULT),
+    "state": (Profile.CHECKPOINTING, Effect.INTERFACE),
+    "init": (Profile.META_INIT, Effect.WRONG_RESULT),
+    "hybrid": (Profile.HYBRID, Effect.WRONG_RESULT),
+}
+"""The profile and the effect of an area's clauses, unless they name others."""
+
 Test = TypeVar("Test", bound=Callable[..., object])
+Uses = Iterable[StrEnum] | Callable[..., Iterable[StrEnum]]
 
 
 class Level(StrEnum):
@@ -74,11 +93,42 @@ class Clause:
     """The rest of the docstring: why the check is as strict or as lenient as it is."""
     needs: tuple[StrEnum, ...]
     """Capabilities."""
+    uses: Uses = ()
+    profile: Profile | None = None
+    effect: Effect = Effect.WRONG_RESULT
+    since: str = FIRST
+    earlier_levels: Mapping[str, Level] = field(default_factory=dict)
+
+    def in_version(self, version: str) -> Clause | None:
+        """The clause as that specification has it, if it does."""
+        if is_before(version, self.since):
+            return None
+        levels = [self.earlier_levels.get(each) for each in VERSIONS[VERSIONS.index(version) :]]
+        return replace(self, level=next(filter(None, levels), self.level))
 
 
-def clause(id: str, level: Level, *, needs: Iterable[StrEnum] = ()) -> Callable[[Test], Test]:
-    """Make a test the check of clause `id`, whose text is the test's docstring."""
-    needed = tuple(needs)
+def clause(
+    id: str,
+    level: Level,
+    *,
+    needs: Iterable[StrEnum] = (),
+    uses: Uses = (),
+    profile: Profile | EllipsisType | None = ...,
+    effect: Effect | None = None,
+    since: str = FIRST,
+    earlier_levels: Mapping[str, Level] | None = None,
+) -> Callable[[Test], Test]:
+    """Make a test the check of clause `id`, whose text is the test's docstring.
+
+    `uses` has the capabilities that a case asks for beside `needs` and its options, or is a
+    function of its parameters that gives them. `profile` is what the clause is about, and `effect`
+    what it means if one of its own assertions fails; both default to its area's. `since` is the
+    specification that brought it, and `earlier_levels` has a level up to each earlier one.
+    """
+    needed, earlier = tuple(needs), earlier_levels or {}
+    usual = _DEFAULTS.get(id.partition(".")[0], (None, Effect.WRONG_RESULT))
+    if unknown := sorted({since, *earlier}.difference(VERSIONS)):
+        raise ValueError(f"{id} names the specification {unknown[0]!r}; known are {VERSIONS}")
     if not re.fullmatch(r"[a-z][a-z0-9_]*\.[a-z0-9_]+", id):
         raise ValueError(f"a clause id looks like 'area.some_name', not {id!r}")
     if level == Level.CORE and needed:
@@ -88,7 +138,14 @@ def clause(id: str, level: Level, *, needs: Iterable[StrEnum] = ()) -> Callable[
         text, _, note = (inspect.getdoc(test) or "").partition("\n\n")
         if not text:
             raise ValueError(f"{id} needs a docstring: it is the clause's text")
-        made = Clause(id, Level(level), " ".join(text.split()), " ".join(note.split()), needed)
+        made = Clause(
+            *(id, Level(level), " ".join(text.split()), " ".join(note.split()), needed),
+            uses=uses,
+            profile=usual[0] if profile is ... else profile,
+            effect=effect or usual[1],
+            since=since,
+            earlier_levels=earlier,
+        )
         return cast(Test, pytest.mark.fsdp_clause(made)(test))
 
     return decorate
@@ -105,8 +162,8 @@ def min_world_size(size: int) -> pytest.MarkDecorator:
 
 
 @without_errors()
-def catalogue() -> list[Clause]:
-    """Every clause of the specification, by area and then in the order written."""
+def catalogue(version: str = LATEST) -> list[Clause]:
+    """Every clause of a specification, by area and then in the order written."""
     found = []
     for module in pkgutil.iter_modules(importlib.import_module(SUITES).__path__):
         if module.name.startswith("test_"):
@@ -114,7 +171,13 @@ def catalogue() -> list[Clause]:
                 if inspect.isfunction(test):
                     marks = getattr(test, "pytestmark", ())
                     found += [mark.args[0] for mark in marks if mark.name == "fsdp_clause"]
-    return sorted(found, key=lambda each: area_order(each.id))
+    held = filter(None, (each.in_version(version) for each in found))
+    return sorted(held, key=lambda each: area_order(each.id))
+
+
+def is_built_in(test: pytest.Item) -> bool:
+    """Whether it is one of the specification's, and not a user's own."""
+    return isinstance(test, pytest.Function) and test.function.__module__.startswith(SUITES)
 
 
 def area_order(clause_id: str) -> int:

@@ -42,11 +42,24 @@ class GapKind(StrEnum):
     ONE_RANK = "one-rank"
     UNDECIDED = "undecided"
     """Required cases are `not-run`, `skipped` or `error`."""
+    REFUSED = "refused"
+    """The adapter declares a capability, and refuses every case of it."""
+
+
+class Alone(StrEnum):
+    """What a case that went wrong does on fresh ranks."""
+
+    FAILS = "fails"
+    PASSES = "passes"
 
 
 FAULTS = frozenset({Status.FAILED, Status.CRASHED, Status.HUNG})
 """The library went wrong."""
+FAULTY = FAULTS | {Status.KNOWN_DEVIATION}
+"""The same, whether or not it was expected to."""
 RED = FAULTS | {Status.ERROR, Status.UNEXPECTED_PASS}
 """pytest counts these as failures."""
+UNDECIDED = frozenset({Status.NOT_RUN, Status.SKIPPED, Status.ERROR})
+"""The case says nothing about the library."""
 IDLE = frozenset({Status.SKIPPED, Status.UNSUPPORTED, Status.NOT_RUN})
 """The case did not run; pytest counts these as skips."""

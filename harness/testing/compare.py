@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fsdp_conformance.harness.probes.tensors import has_storage
-from fsdp_conformance.harness.signals import ErrorKind, HarnessError, of_kind
+from fsdp_conformance.harness.signals import ErrorKind, HarnessError, kind_of, of_kind
 
 
 def assert_close(actual: object, expected: Tensor, what: str, tolerance: float = 0.0) -> None:
@@ -39,6 +39,11 @@ def assert_same_tensors(
         more = [f"and {len(problems) - 4} more"] if len(problems) > 4 else []
         listed = "\n  ".join(problems[:4] + more)
         raise of_kind(ErrorKind.MISMATCH, AssertionError(f"{what}: {listed}"))
+
+
+def is_mismatch(error: BaseException) -> bool:
+    """Whether it comes from one of the comparisons above."""
+    return kind_of(error) == ErrorKind.MISMATCH
 
 
 def precondition(holds: bool, what: str) -> None:

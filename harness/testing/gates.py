@@ -13,6 +13,7 @@ class Gates(RankContext):
 
     def require(self, *capabilities: Capability) -> None:
         """End the case as `unsupported` or `not-run` unless it can use these capabilities."""
+        self.observations.note_capabilities(capabilities)
         if missing := [each for each in capabilities if not self.supports(each)]:
             raise Unsupported(missing)
         if idle := sorted(NEED_AN_ACCELERATOR.intersection(capabilities)):

@@ -17,6 +17,7 @@ from fsdp_conformance.harness.adapter.base import Adapter
 from fsdp_conformance.harness.devices.base import CUDA_GRANULARITY, Device, Granularity
 from fsdp_conformance.harness.devices.registry import device_for
 from fsdp_conformance.harness.signals import HarnessError, NotRun
+from fsdp_conformance.harness.testing.observations import Observations
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ class RankContext:
     """All ranks, over gloo: the harness's own talk stays off the library's wire."""
     measurements: list[tuple[str, str, int]] = field(default_factory=list, repr=False)
     """Series, label and bytes of each figure that this rank wants in the report."""
+    observations: Observations = field(default_factory=Observations, repr=False)
 
     @property
     def hardware(self) -> Device:

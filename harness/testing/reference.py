@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fsdp_conformance.harness.adapter.recipe import Precision, Recipe
 from fsdp_conformance.harness.probes.structures import map_tensors
+from fsdp_conformance.harness.spec.circumstances import Circumstance
 from fsdp_conformance.harness.testing.joined_norm import Total, join_batch_norms
 from fsdp_conformance.harness.testing.tolerance import magnitude
 
@@ -29,8 +31,9 @@ class ReferenceModel:
     """
 
     def __init__(
-        self, recipe: Recipe, total: Total, local: Sequence[str], *, float64: bool
+        self, recipe: Recipe, total: Total, local: Sequence[str], *, float64: bool, sums: bool
     ) -> None:
+        self._sums = sums
         self._float64 = float64
         self._precision = (None if float64 else recipe.options.precision) or Precision()
         self.device = torch.device("cpu") if float64 else recipe.device
@@ -78,6 +81,14 @@ class ReferenceModel:
 
         return map_tensors(inputs, copy)
 
+    def backward(self, loss: Tensor) -> dict[Circumstance, bool]:
+        """Run a backward, and say what it was like."""
+        calls: list[None] = []
+        with register_module_forward_pre_hook(lambda *_: calls.append(None)):
+            loss.backward()
+        unused = any(each.requires_grad and each.grad is None for each in self._working.values())
+        return {Circumstance.RECOMPUTATION: bool(calls), Circumstance.UNUSED: unused}
+
     def local_grads(self) -> Tensor:
         """The managed gradients of the last backward as one vector, after flags and sizes."""
         weights = [self._working[name] for name in self._managed]
@@ -90,15 +101,15 @@ class ReferenceModel:
     def accumulate(self, by_rank: Tensor) -> None:
         """Add the gradients to the masters. `by_rank` has the `local_grads` of the whole world."""
         sizes = [self._working[name].numel() for name in self._managed]
-        means = {}
+        reduced = {}
         for ranks in set(self._managed.values()):
-            mean = by_rank[list(ranks)].sum(0) / len(ranks)
-            used, magnitudes, *pieces = mean.split([len(sizes), len(sizes), *sizes])
-            means[ranks] = list(zip(used.tolist(), magnitudes.tolist(), pieces, strict=True))
+            joined = by_rank[list(ranks)].sum(0) / (1 if self._sums else len(ranks))
+            used, magnitudes, *pieces = joined.split([len(sizes), len(sizes), *sizes])
+            reduced[ranks] = list(zip(used.tolist(), magnitudes.tolist(), pieces, strict=True))
         terms = {}
         grads = {name: weight.grad for name, weight in self._working.items()}
         for index, (name, ranks) in enumerate(self._managed.items()):
-            is_used, terms[name], piece = means[ranks][index]
+            is_used, terms[name], piece = reduced[ranks][index]
             dtype = self._precision.reduce or self._working[name].dtype
             grads[name] = piece.to(dtype) if is_used else None
         for name, grad in grads.items():

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from fsdp_conformance.harness.adapter.capabilities import Situation
 from fsdp_conformance.harness.signals import Signal
+from fsdp_conformance.harness.spec.effects import Effect, with_effect
 from fsdp_conformance.harness.testing.gates import Gates
 
 
@@ -37,7 +38,8 @@ class Refusals(Gates):
             raise
         except Exception as raised:
             if not self.is_refusal(situation, raised):
-                raise AssertionError(self._unmet(situation, repr(raised))) from raised
+                other = AssertionError(self._unmet(situation, repr(raised)))
+                raise with_effect(Effect.INTERFACE, other) from raised
         else:
             raise AssertionError(self._unmet(situation, "no error"))
 

@@ -18,6 +18,7 @@ from fsdp_conformance.harness.adapter.recipe import Precision, Recipe
 from fsdp_conformance.harness.probes.model import ModelProbe
 from fsdp_conformance.harness.probes.structures import map_tensors, named_tensors
 from fsdp_conformance.harness.signals import Refused
+from fsdp_conformance.harness.spec.circumstances import Circumstance
 from fsdp_conformance.harness.testing.compare import assert_same_tensors, difference, precondition
 from fsdp_conformance.harness.testing.gates import Gates
 from fsdp_conformance.harness.testing.reference import ReferenceModel
@@ -66,8 +67,12 @@ class Trial:
         self.recipe = recipe
         self._world = world
         self._members = dist.get_process_group_ranks(recipe.group)
-        self.reference = ReferenceModel(recipe, self._total, local, float64=True)
-        self.baseline = ReferenceModel(recipe, self._total, local, float64=False)
+        sums = world.adapter.gradient_reduction == "sum"
+        self.loss_factor = 0.5 ** (recipe.group.size() - 1).bit_length() if sums else 1.0
+        """`backward` multiplies each loss by this. For a library that sums gradients it is the
+        power of two that keeps their sum about as large as a mean, and rounds nothing."""
+        self.reference = ReferenceModel(recipe, self._total, local, float64=True, sums=sums)
+        self.baseline = ReferenceModel(recipe, self._total, local, float64=False, sums=sums)
         """The plain model on the device, in the dtypes under test."""
         self._models = (self.reference, self.baseline)
         self._precision = precision = recipe.options.precision or Precision()
@@ -78,6 +83,9 @@ class Trial:
         """How far each weight would have moved, had no gradients or steps cancelled."""
         self._batches = 0
         self._steps = 0
+        self._note = world.observations.note
+        if self.reference.optimizer:
+            world.observations.note_optimizer(self.reference.optimizer)
 
     @property
     def twin(self) -> ReferenceModel:
@@ -98,6 +106,7 @@ class Trial:
         """Call the models, on the next batch unless given CPU inputs, and compare the outputs."""
         __tracebackhide__ = True
         self._forbid_early_step()
+        self._note({Circumstance.EVALUATION: not torch.is_grad_enabled()})
         given = map_tensors((args or (() if kwargs else self.batch()), kwargs), self._lower)
         inputs = [model.place(given) for model in (self.baseline, *self._models)]
         fed = [map_tensors(inputs[0], self.feed), *inputs[1:]]
@@ -120,8 +129,12 @@ class Trial:
         losses = [
             torch.stack([loss(each.outputs[side]) for each in passes]).sum() for side in range(3)
         ]
+        if self.loss_factor != 1:
+            losses = [each * self.loss_factor for each in losses]
+        self._note({Circumstance.ACCUMULATION: any(self.reference.terms.values())})
+        self._note({Circumstance.JOINT_BACKWARD: len(passes) > 1})
+        self._note(self.reference.backward(losses[1]))
         self.sharded.backward(losses[0])
-        losses[1].backward()
         losses[2].backward()
         local = torch.stack([model.local_grads() for model in self._models])
         for model, by_rank in zip(self._models, self._world.stack(local).unbind(1), strict=True):
@@ -169,6 +182,7 @@ class Trial:
 
     def set_trainable(self, unit: str, trainable: bool) -> None:
         self._world.require(Capability.FREEZE_LATER)
+        self._note({Circumstance.FROZEN: not trainable})
         self.sharded.set_trainable(unit, trainable)
         for model in self._models:
             model.model.get_submodule(unit).requires_grad_(trainable)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -27,11 +28,20 @@ from fsdp_conformance.harness.adapter.recipe import (
 from fsdp_conformance.harness.devices.registry import seed_all
 from fsdp_conformance.harness.probes.model import ModelProbe
 from fsdp_conformance.harness.signals import HarnessError
+from fsdp_conformance.harness.spec.circumstances import Circumstance
 from fsdp_conformance.harness.testing.optimizers import sgd
 from fsdp_conformance.harness.testing.refusals import Refusals
 from fsdp_conformance.harness.testing.trial import Trial
 
 T = TypeVar("T")
+
+
+def _rounded(factory: Callable[[], nn.Module], dtype: torch.dtype) -> nn.Module:
+    model = factory()
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.detach().copy_(weight.detach().to(dtype))
+    return model
 
 
 @dataclass
@@ -42,6 +52,10 @@ class World(Refusals):
     """
 
     _open: list[Sharded] = field(default_factory=list, repr=False)
+    rounds_weights: bool = False
+    """Under mixed precision, `recipe` rounds the trainable weights to the parameter dtype. So a
+    library that takes its masters from cast weights fails only the clause about that. It is on in
+    the specification's clauses."""
 
     def control(self) -> World:
         """The same ranks with DistributedDataParallel in the library's place."""
@@ -67,14 +81,18 @@ class World(Refusals):
         **more: Any,
     ) -> Recipe:
         """A recipe for this rank, with `model` seeded. `more` are fields of it or of `Options`."""
-        options = {each.name: more.pop(each.name) for each in fields(Options) if each.name in more}
+        options = Options(**{f.name: more.pop(f.name) for f in fields(Options) if f.name in more})
+        dtype = options.precision.param if options.precision else None
+        # Weights that the library initialises or broadcasts must show a cast on their way.
+        if dtype and self.rounds_weights and not (options.meta_init or options.sync_module_states):
+            model = partial(_rounded, model, dtype)
         return Recipe(
             model=self.seeded(model),
             units=units if isinstance(units, Policy) else tuple(units),
             optimizer=optimizer,
             device=self.device,
             group=group or self.group,
-            options=Options(**options),
+            options=options,
             ignored=tuple(ignored),
             **more,
         )
@@ -87,14 +105,20 @@ class World(Refusals):
         def build() -> nn.Module:
             nonlocal calls
             calls += 1
-            return recipe.model()
+            model = recipe.model()
+            self.observations.note_model(model, recipe)
+            return model
 
         try:
-            self._open.append(self.adapter.shard(replace(recipe, model=build)))
+            return self._keep(self.adapter.shard(replace(recipe, model=build)))
         finally:
             if calls > 1:
                 raise self._misbuilt(f"calls recipe.model() {calls} times")
-        return self._open[-1]
+
+    def _keep(self, sharded: Sharded) -> Sharded:
+        self._open.append(sharded)
+        self.observations.watch_loads(sharded)
+        return sharded
 
     def _misbuilt(self, mistake: str) -> HarnessError:
         return HarnessError(
@@ -125,13 +149,13 @@ class World(Refusals):
     def manage(self, root: nn.Module, recipe: Recipe) -> Sharded:
         """`Adapter.manage`: take charge of a model that was wrapped by hand."""
         self.require(Capability.WRAP)
-        self._open.append(self.adapter.manage(root, recipe))
-        return self._open[-1]
+        return self._keep(self.adapter.manage(root, recipe))
 
     def summon(self, sharded: Sharded, **arguments: Any) -> AbstractContextManager[object]:
         """`Sharded.summon`, if the adapter declares all that this `SummonRequest` asks for."""
         request = SummonRequest(**arguments)
         self.require(*request.needs())
+        self.observations.note({Circumstance.LOADING: request.writeback})
         return sharded.summon(request)
 
     def trial(
@@ -166,7 +190,8 @@ class World(Refusals):
 
         if by_hand:
             self.require(Capability.WRAP, *recipe.needs())
-            sharded = self.manage(by_hand(build()), recipe)
+            self.observations.note_model(model := build(), recipe)
+            sharded = self.manage(by_hand(model), recipe)
         else:
             sharded = self.shard(replace(recipe, model=build))
         if not probes:
@@ -176,4 +201,5 @@ class World(Refusals):
 
     def close(self) -> None:
         while self._open:
+            self.observations.stop_watching(self._open[-1])
             self._open.pop().close()

@@ -209,6 +209,7 @@ def _hello(start: Start, target: Target, adapter: Adapter, cuda_on_sim: bool) ->
         cuda_on_sim=cuda_on_sim,
         traits=select(CapabilityKind.TRAIT, declared),
         waivers=select(CapabilityKind.WAIVER, declared),
+        gradient_reduction=adapter.gradient_reduction,
     )
     lineage = [name, *(str(each) for each in inherited if each)]
     deviations = str(adapter.deviations) if adapter.deviations else None

@@ -9,10 +9,12 @@ import os
 import re
 import time
 import traceback
+from collections.abc import Set as AbstractSet
 from types import FrameType
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from fsdp_conformance.harness.protocol.messages.ranks import Ended
 from fsdp_conformance.harness.signals import (
@@ -25,7 +27,9 @@ from fsdp_conformance.harness.signals import (
     kind_of,
 )
 from fsdp_conformance.harness.spec import memory_faults
+from fsdp_conformance.harness.spec.circumstances import Circumstance
 from fsdp_conformance.harness.spec.status import Status
+from fsdp_conformance.harness.worker.symptoms import symptom
 
 _MOST_TEXT = 20_000
 _RUNNERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_pytest", "pluggy", "unittest"))
@@ -36,7 +40,9 @@ _PEER_LOST = re.compile(
 _NO_HOST_MEMORY = "can't allocate"
 
 
-def of_test(item: pytest.Item, error: BaseException, phase: str) -> Ended:
+def of_test(
+    item: pytest.Item, error: BaseException, phase: str, circumstances: AbstractSet[Circumstance]
+) -> Ended:
     if isinstance(error, Unsupported):
         return Ended(Status.UNSUPPORTED, str(error), undeclared=error.capabilities)
     if isinstance(error, Refused):
@@ -47,8 +53,10 @@ def of_test(item: pytest.Item, error: BaseException, phase: str) -> Ended:
         return Ended(Status.ERROR, f"fixture {error.argname!r} was not found on the rank")
     named = tuple(filter(None, (mark.kwargs.get("raises") for mark in item.iter_markers("xfail"))))
     expected = isinstance(error, (pytest.xfail.Exception, *named))
-    ours = isinstance(error, HarnessError) or phase == "setup"
-    return _ended(Status.ERROR if ours else Status.FAILED, error, expected)
+    if isinstance(error, HarnessError) or phase == "setup":
+        return _ended(Status.ERROR, error, expected)
+    effect, site = symptom(item, error, circumstances)
+    return replace(_ended(Status.FAILED, error, expected), effect=effect, site=site)
 
 
 def of_machine(error: NotRun) -> Ended:

@@ -26,12 +26,22 @@ from fsdp_conformance.harness.protocol.collective import Collective
 from fsdp_conformance.harness.protocol.launch import Launch
 from fsdp_conformance.harness.protocol.messages.base import Ready
 from fsdp_conformance.harness.protocol.messages.fork_server import Start
-from fsdp_conformance.harness.protocol.messages.ranks import CheckGroup, Done, Ended, Run, Settle
+from fsdp_conformance.harness.protocol.messages.ranks import (
+    CheckGroup,
+    Done,
+    Ended,
+    Observed,
+    Run,
+    Settle,
+)
 from fsdp_conformance.harness.protocol.processes import item_key, with_options
 from fsdp_conformance.harness.protocol.target import Target
 from fsdp_conformance.harness.signals import NotRunHere
+from fsdp_conformance.harness.spec.circumstances import Circumstance
+from fsdp_conformance.harness.spec.clauses import is_built_in
 from fsdp_conformance.harness.spec.status import Status
 from fsdp_conformance.harness.spec.warning_filters import filters_for, without_errors
+from fsdp_conformance.harness.testing.observations import Observations
 from fsdp_conformance.harness.testing.world import World
 from fsdp_conformance.harness.worker import endings, hardware, snapshots
 from fsdp_conformance.harness.worker.debugger import Debugger
@@ -204,6 +214,7 @@ class RankSession:
     def _run(self, order: Run) -> None:
         self._order, self._warnings, self._measurements = order, {}, []
         self._ending, self._log_is_whole = None, True
+        self._observations = Observations(self._tell)
         if item := self._items.get(order.key):
             self._logs.prepare(item)
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
@@ -232,6 +243,7 @@ class RankSession:
     def pytest_runtest_call(self, item: pytest.Item) -> None:
         if mark := item.get_closest_marker("fsdp_clause"):
             world: World = item.funcargs["fsdp_world"]  # type: ignore[attr-defined]
+            world.rounds_weights = is_built_in(item)
             world.require(*mark.args[0].needs)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -240,7 +252,8 @@ class RankSession:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.failed and call.excinfo:
-            ending = endings.of_test(item, call.excinfo.value, call.when)
+            seen = self._observations.circumstances
+            ending = endings.of_test(item, call.excinfo.value, call.when, seen)
             if self._post_mortem and ending.traceback:
                 self._debugger.post_mortem(call.excinfo.tb)
             self._end(ending)
@@ -258,6 +271,10 @@ class RankSession:
         if not self._ending or (ending.traceback and not self._ending.for_all):
             self._ending = ending
             self._rank.channel.send(ending)
+
+    def _tell(self, circumstances: list[Circumstance], capabilities: list[str]) -> None:
+        if self._rank.order.rank == 0:
+            self._rank.channel.send(Observed(circumstances, capabilities))
 
     def _cannot_run(self, reason: str) -> NoReturn:
         """Say so at once, since the library may catch the exception and raise its own."""
@@ -282,6 +299,7 @@ class RankSession:
             seed=self._start.seed,
             side_group=self._side_group,
             measurements=self._measurements,
+            observations=self._observations,
         )
         yield world
         if self._ending:

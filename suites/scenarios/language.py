@@ -4,12 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 from msgspec import Struct
 from msgspec.inspect import type_info
 
+from fsdp_conformance.harness import Capability, Options, Precision, Prefetch, Strategy
 from fsdp_conformance.models.trees import Node
+
+PRECISIONS = {
+    "fp32": None,
+    "bf16": Precision(param=torch.bfloat16),
+    "bf16+fp32": Precision(param=torch.bfloat16, reduce=torch.float32),
+}
 
 
 class _Tagged(Struct, frozen=True, tag=True):
@@ -106,6 +114,22 @@ class Scenario:
     def units(self) -> list[str]:
         """The paths of the units below the root."""
         return [path for path, node in self.model.walk() if path and node.unit]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The fields of `Options`."""
+        return {
+            "strategy": Strategy(self.strategy),
+            "prefetch": Prefetch(self.prefetch),
+            "precision": PRECISIONS[self.precision],
+            "cpu_offload": self.offload,
+            "replicas": self.replicas,
+        }
+
+    @property
+    def needs(self) -> tuple[Capability, ...]:
+        """For its options."""
+        return tuple(Options(**self.options).needs())
 
     @property
     def casts(self) -> bool:

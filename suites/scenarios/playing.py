@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,7 @@ from torch import Tensor
 from fsdp_conformance.harness import (
     GradsFromStep,
     Pass,
-    Precision,
-    Prefetch,
     Sharded,
-    Strategy,
     Trial,
     World,
 )
@@ -32,18 +29,13 @@ from fsdp_conformance.suites.scenarios import language as say
 from fsdp_conformance.suites.scenarios.course import Course
 from fsdp_conformance.suites.scenarios.texts import as_python
 
-PRECISIONS = {
-    "fp32": None,
-    "bf16": Precision(param=torch.bfloat16),
-    "bf16+fp32": Precision(param=torch.bfloat16, reduce=torch.float32),
-}
 _MAX_NORM = 0.125
 
 
 def play(scenario: say.Scenario, world: World, folder: Path | None = None) -> None:
     """Collective. Checkpoints with an optimizer need a `folder` that the ranks share."""
     __tracebackhide__ = True
-    player = _Player(scenario, world, folder)
+    player = _Player(scenario, replace(world, rounds_weights=True), folder)  # In any test.
     where = "before the scenario's first step"
     try:
         for number, action in enumerate(scenario.steps, 1):
@@ -87,11 +79,7 @@ class _Player:
             world.seeded(model, seed),
             scenario.units,
             optimizer=OPTIMIZERS[scenario.optimizer],
-            strategy=Strategy(scenario.strategy),
-            prefetch=Prefetch(scenario.prefetch),
-            precision=PRECISIONS[scenario.precision],
-            cpu_offload=scenario.offload,
-            replicas=scenario.replicas,
+            **scenario.options,
         )
         return world.trial(recipe)
 

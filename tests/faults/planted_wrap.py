@@ -62,14 +62,14 @@ def strategy_is_dropped(patch):
         original(unit, module, **arguments)
 
 
-@caught_by("wrap.size_policy", "just-reached", "must make 'inner' a unit")
-def size_threshold_is_exclusive(patch):
-    """A module of exactly the given size is passed over."""
+@caught_by("wrap.size_policy", "just-reached", "must make 'stem' a unit")
+def size_threshold_is_too_high(patch):
+    """A module that is a little over the given size is passed over."""
 
     @patch.before(FSDP, "__init__")
     def _(unit, module, auto_wrap_policy=None, **arguments):
         if auto_wrap_policy:
-            auto_wrap_policy.keywords["min_num_params"] += 1
+            auto_wrap_policy.keywords["min_num_params"] += 3
 
 
 @caught_by("wrap.class_policy", "nested", r"must make 'inner\.entry' a unit")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Generator, Tensor, nn
 
 from fsdp_conformance.harness.adapter.base import SHARDED_METHODS, Adapter, Sharded
-from fsdp_conformance.harness.adapter.capabilities import REFUSALS
+from fsdp_conformance.harness.adapter.capabilities import IN_PASS, REFUSALS, Capability
 from fsdp_conformance.harness.adapter.recipe import Recipe
 from fsdp_conformance.harness.probes.collectives import record_collectives
 from fsdp_conformance.harness.signals import Refused
@@ -126,6 +126,7 @@ def test_wording(fsdp_world: World) -> None:
         f"Situation.{situation.name}"
         for situation, needs in REFUSALS.items()
         if fsdp_world.supports(*needs) and situation not in fsdp_world.adapter.wording
+        if not (situation in IN_PASS and fsdp_world.supports(Capability.SUMMON_IN_PASS))
     ]
     if unworded:
         pytest.skip(f"the declared capabilities require a refusal of {', '.join(unworded)}")

@@ -6,6 +6,8 @@ from msgspec import field
 
 from fsdp_conformance.harness.protocol.messages.base import Ready, Tagged
 from fsdp_conformance.harness.signals import ErrorKind
+from fsdp_conformance.harness.spec.circumstances import Circumstance
+from fsdp_conformance.harness.spec.effects import Effect
 from fsdp_conformance.harness.spec.status import Status
 
 
@@ -58,6 +60,15 @@ class Ended(Tagged, frozen=True):
     """It raised only because another rank is gone."""
     memory_fault: bool = False
     """It touched freed storage."""
+    effect: Effect | None = None
+    site: str = ""
+
+
+class Observed(Tagged, frozen=True):
+    """What the case has come to have and to ask for. Only rank 0 tells."""
+
+    circumstances: list[Circumstance]
+    capabilities: list[str]
 
 
 class Done(Tagged, frozen=True):
@@ -75,4 +86,4 @@ class WantsTerminal(Tagged, frozen=True):
 
 
 ToRank = CheckGroup | Run | Settle | Terminal
-FromRank = Ready | Ended | Done | WantsTerminal
+FromRank = Ready | Observed | Ended | Done | WantsTerminal

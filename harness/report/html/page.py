@@ -10,8 +10,10 @@ from itertools import groupby
 from pathlib import Path
 
 from fsdp_conformance.harness.adapter.capabilities import CapabilityKind, select
+from fsdp_conformance.harness.report import overview
 from fsdp_conformance.harness.report.html import charts
 from fsdp_conformance.harness.report.model import CaseRecord, Report
+from fsdp_conformance.harness.report.scopes import SCOPES
 from fsdp_conformance.harness.report.summary import (
     device_notes,
     device_words,
@@ -73,8 +75,11 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"tally": _tally, "by_rank": _by_rank, "in_bytes": charts.in_bytes}
+    environment.filters["clause_of"] = lambda case: case.partition("[")[0]
     page = environment.get_template("page.html").render(
         report=report,
+        overview=overview,
+        scopes=SCOPES,
         runs=run_lines(report),
         device=device_words(report.environment),
         device_notes=device_notes(report.environment),

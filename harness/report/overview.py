@@ -1,0 +1,74 @@
+"""What a run leads with: the device, the profiles and the findings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fsdp_conformance.harness.report.model import Finding, ProfileRecord, Report
+from fsdp_conformance.harness.report.scopes import SCOPES
+from fsdp_conformance.harness.report.summary import device_words
+from fsdp_conformance.harness.report.text import counted, printable
+from fsdp_conformance.harness.spec.profiles import ProfileStatus
+from fsdp_conformance.harness.spec.status import Alone
+
+
+def covered(report: Report) -> list[ProfileRecord]:
+    """Without the profiles that have no cases yet, which say nothing of a library."""
+    return [each for each in report.profiles if each.name in SCOPES]
+
+
+def remark(profile: ProfileRecord) -> str:
+    if profile.status == ProfileStatus.MET and profile.findings:
+        return f"apart from {counted(len(profile.findings), 'finding')} in recommended cases"
+    return profile.reason
+
+
+def sections(report: Report) -> dict[str, list[Finding]]:
+    """The findings under their headings."""
+    silent = [each for each in report.findings if each.effect.is_silent]
+    others = [each for each in report.findings if not each.effect.is_silent]
+    parts = {"Findings that users would not notice": silent, "Other findings": others}
+    return {heading: findings for heading, findings in parts.items() if findings}
+
+
+def standing(finding: Finding) -> list[str]:
+    """Whether anybody knew of it, and how far it reaches."""
+    origin = {True: ["inherited"], False: ["not in the baseline"], None: []}[finding.inherited]
+    age = ["known"] if finding.known else ["new"] * (not finding.inherited)
+    return [*age, *origin, finding.profile or "no profile", counted(len(finding.cases), "case")]
+
+
+def on_fresh_ranks(finding: Finding) -> str:
+    if finding.alone == Alone.PASSES:
+        cause = (
+            f"fails after {finding.depends_on}" if finding.depends_on else "may depend on timing"
+        )
+        return f"it passes alone, and {cause}"
+    return "confirmed on fresh ranks" if finding.alone else "not tried again on fresh ranks"
+
+
+def profile_lines(report: Report) -> list[str]:
+    return [f"  {p.name:<17}{p.status:<13}{remark(p)}".rstrip() for p in covered(report)]
+
+
+def finding_line(finding: Finding) -> str:
+    return f"  {finding.effect:<13}{finding.id} ({', '.join(standing(finding))}): {finding.title}"
+
+
+def lines(report: Report) -> list[str]:
+    """For the terminal. A run of nothing but a user's own tests has none."""
+    return [*map(printable, _lines(report))] if any(case.clause for case in report.cases) else []
+
+
+def _lines(report: Report) -> Iterator[str]:
+    library, device = report.implementation, device_words(report.environment)
+    yield f"{library.name} {library.version} on {device}, specification {report.spec_version}"
+    yield from ["", "Profiles", *profile_lines(report)] if report.profiles else ()
+    for heading, findings in sections(report).items():
+        yield from ("", heading + f", against {report.baseline}" * bool(report.baseline))
+        for finding in findings:
+            yield finding_line(finding)
+            if not (finding.known or finding.inherited):
+                more = (finding.trigger, on_fresh_ranks(finding), finding.command)
+                yield from (f"{'':15}{each}" for each in more if each)
+    yield ""

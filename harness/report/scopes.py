@@ -1,0 +1,87 @@
+"""What each profile covers, and so which one a case counts against.
+
+A case counts only against a profile that requires every capability that it needs. Otherwise a
+library could mend a profile by no longer declaring the capability under which it fails.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass
+
+from fsdp_conformance.harness.adapter.capabilities import Capability as C
+from fsdp_conformance.harness.spec.profiles import Profile
+
+
+@dataclass(frozen=True)
+class Scope:
+    use: str
+    own: AbstractSet[C] = frozenset()
+    """The capabilities that it is about. They draw a case from any area into it."""
+    beside: AbstractSet[C] = frozenset()
+    """Those that such a use goes with."""
+
+    @property
+    def required(self) -> frozenset[C]:
+        return frozenset(self.own).union(self.beside)
+
+
+_CASTING = {C.MIXED_PRECISION, C.REDUCE_DTYPE}
+_SAVING = {C.STATE_DICT, C.LOAD_STATE_DICT, C.OPTIMIZER_STATE, C.SHARDED_CHECKPOINT}
+_NOT_IN_THE_WRAPPER = {
+    *(C.FLAT_LAYOUT, C.FREES_ROOT, C.GRADIENT_BUFFER, C.MESH, C.PARAMETER_GROUPS, C.PARTLY_FROZEN),
+    *(C.NO_REPLICA_SYNC, C.BROADCAST_LOAD, C.LIVE_SHARDS, C.SUMMON_COMPUTE_COPY, C.SUMMON_IN_PASS),
+}
+
+SCOPES = {
+    Profile.TRAINING: Scope("The ordinary loop, with accumulation and activation checkpointing."),
+    Profile.MEMORY: Scope("Holding and sending no more than sharding promises."),
+    Profile.MIXED_PRECISION: Scope("Computing in 16 bits.", _CASTING | {C.LOW_PRECISION_MASTERS}),
+    Profile.IRREGULAR: Scope(
+        "Rare orders of calls, and unusual models.",
+        {C.LATE_OPTIMIZER},
+        _CASTING
+        | {C.CLIP, C.FREEZE_LATER, C.STATE_DICT, C.LOAD_STATE_DICT, C.LOW_PRECISION_MASTERS},
+    ),
+    Profile.CHECKPOINTING: Scope(
+        "Saving, loading and resuming, whole and sharded.",
+        _SAVING | {C.RANK0_STATE_DICT},
+        {C.MIXED_PRECISION, C.UNIT_PARAMETER_GROUPS},
+    ),
+    Profile.FINE_TUNING: Scope(
+        "Frozen parameters, and optimizer settings by parameter.",
+        {C.PARTLY_FROZEN, C.FREEZE_LATER, C.PARAMETER_GROUPS, C.UNIT_PARAMETER_GROUPS},
+        _CASTING,
+    ),
+    Profile.META_INIT: Scope(
+        "Starting from the meta device.", {C.META_INIT}, {C.MIXED_PRECISION, C.CLASS_POLICY}
+    ),
+    Profile.HYBRID: Scope(
+        "Sharding within replicas (HSDP).",
+        {C.HYBRID},
+        _CASTING | {C.LOW_PRECISION_MASTERS, C.NO_SYNC, C.SHARDED_CHECKPOINT, C.LOCAL_PARAMETERS},
+    ),
+    Profile.OFFLOAD: Scope(
+        "Keeping shards on the CPU.",
+        {C.CPU_OFFLOAD},
+        _CASTING | {C.LOAD_STATE_DICT, C.SHARDED_CHECKPOINT},
+    ),
+    Profile.WRAPPER_API: Scope(
+        "All other calls and options of torch's `FullyShardedDataParallel`, such as clipping, "
+        "`no_sync`, summons and the other strategies, and their combinations with the above.",
+        set(C) - _NOT_IN_THE_WRAPPER,
+    ),
+}
+"""The most basic comes first. A profile that is not here has no cases yet."""
+
+
+def profile_of(topic: Profile | None, needs: AbstractSet[C]) -> Profile | None:
+    """For a case of a clause that is about `topic`. None if no profile requires all it needs."""
+    if topic is None:
+        return None
+    drawn = [name for name, scope in SCOPES.items() if scope.own & needs]
+    return next((name for name in (topic, *drawn) if needs <= SCOPES[name].required), None)
+
+
+def most_basic(profiles: AbstractSet[Profile | None]) -> Profile | None:
+    return next((name for name in SCOPES if name in profiles), None)

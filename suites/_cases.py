@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pytest
 import torch
 from torch import Tensor
 
-from fsdp_conformance.harness import Precision, Strategy, adam, sgd
+from fsdp_conformance.harness import Capability, Precision, Strategy, adam, sgd
 
 Arguments = Mapping[str, Any]
 """Keyword arguments: the fields of `Options` or of `Summon`."""
@@ -29,6 +29,17 @@ def cases(argument: str, **values: object) -> pytest.MarkDecorator:
     """Run a test once for each value of `argument`; the keywords are the ids."""
     ids = [name.replace("_", "-") for name in values]
     return pytest.mark.parametrize(argument, list(values.values()), ids=ids)
+
+
+def when(capability: Capability, **values: object) -> Callable[..., list[Capability]]:
+    """For `uses`: the cases whose parameters have these values use `capability`."""
+    return lambda **given: [capability] * all(given[name] == values[name] for name in values)
+
+
+def dtypes(**given: Any) -> set[Capability]:
+    """For `uses`: what the cases' dtypes ask for."""
+    param = given.get("param", given.get("dtype"))
+    return Precision(param, given.get("reduce"), given.get("buffer")).needs()
 
 
 each_strategy = cases("strategy", **STRATEGIES)

@@ -8,7 +8,14 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor
 
-from fsdp_conformance.harness import Precision, Trial, World, assert_same_tensors, precondition
+from fsdp_conformance.harness import (
+    Capability,
+    Precision,
+    Trial,
+    World,
+    assert_same_tensors,
+    precondition,
+)
 
 PRECISIONS = {
     "fp32": None,
@@ -19,6 +26,11 @@ NORMS = {"l2": 2.0, "l1": 1.0, "inf": math.inf}
 
 SYNC, LOCAL = True, False
 """Whether a backward reduces, or runs under `no_sync`."""
+
+
+def first_pass(first: bool, **_: object) -> list[Capability]:
+    """What a case uses for its parameter `first`."""
+    return [] if first == SYNC else [Capability.NO_SYNC]
 
 
 def accumulate(trial: Trial, *pattern: bool) -> None:

@@ -215,7 +215,7 @@ def assert_resumes(world: World, trial: Trial, resumed: Sharded, *, exactly: boo
     original, trial.sharded = trial.sharded, resumed
     assert_identical(resumed.full_state(), original.full_state(), "wrong state after loading")
     # Gathering the optimizer's state is a clause of its own, so it is done only where in doubt.
-    restored = all(world.gather(same_optimizer_state(resumed, original)))
+    restored = exactly and all(world.gather(same_optimizer_state(resumed, original)))
     has_state = plain_optimizer_states(trial)[0]["state"]
     if has_state and not restored and world.supports(Capability.OPTIMIZER_STATE):
         loaded, saved = (moments(each.optimizer_state()) for each in (resumed, original))

@@ -26,6 +26,9 @@ from fsdp_conformance.suites._checks import (
 )
 from fsdp_conformance.suites._units import owned
 
+IDLE = "head"
+"""The unit that has yet to run during forward, and is done during backward."""
+
 
 def nested(world: World, steps: int = 0, **options: Any) -> Trial:
     """The nested model after `steps` steps. With none, the library has not been called yet."""
@@ -105,11 +108,9 @@ def attempt(
             with world.refuses(situation), world.summon(trial.sharded):
                 pass
         else:
-            with world.summon(trial.sharded, unit=idle):
-                shown = copies(owned(trial.probe.parameters(), idle, Nested.UNITS))
+            with world.summon(trial.sharded, unit=IDLE):
+                shown = copies(owned(trial.probe.parameters(), IDLE, Nested.UNITS))
             trial.check_state({**trial.baseline.state(), **shown})
-
-    idle = "head"  # It has yet to run in forward, and is done in backward.
 
     return hook
 

@@ -37,6 +37,7 @@ from fsdp_conformance.suites._gradients import (
     SYNC,
     accumulate,
     assert_gains,
+    first_pass,
     odd_number,
     train_accumulating,
 )
@@ -150,7 +151,7 @@ def test_mixed(fsdp_world: World, strategy: Strategy, precision: Precision | Non
     train_accumulating(fsdp_world.trial(recipe), SYNC, LOCAL, SYNC)
 
 
-@clause("accumulate.evaluation_between", Level.OPTIONAL, profile=Profile.IRREGULAR)
+@clause("accumulate.evaluation_between", Level.OPTIONAL, profile=Profile.IRREGULAR, uses=first_pass)
 @cases("first", synced=SYNC, no_sync=LOCAL)
 def test_evaluation_between(fsdp_world: World, first: bool) -> None:
     """A forward without gradients between two backward passes must leave their sum alone."""
@@ -165,7 +166,9 @@ def test_evaluation_between(fsdp_world: World, first: bool) -> None:
     trial.check_state()
 
 
-@clause("accumulate.changing_parameters", Level.RECOMMENDED, profile=Profile.IRREGULAR)
+@clause(
+    "accumulate.changing_parameters", Level.RECOMMENDED, profile=Profile.IRREGULAR, uses=first_pass
+)
 @cases("uses", more=("a", "ab"), fewer=("ab", "a"))
 @cases("precision", **PRECISIONS)
 @cases("first", synced=SYNC, no_sync=LOCAL)

@@ -29,6 +29,7 @@ from fsdp_conformance.suites._gradients import (
     PRECISIONS,
     SYNC,
     accumulate,
+    first_pass,
     odd_number,
     train_clipping,
 )
@@ -81,7 +82,7 @@ def test_below_limit(fsdp_world: World, norm: float) -> None:
     assert_same_tensors(trial.sharded.full_grads(), before, "clipping changed the gradients")
 
 
-@clause("clip.accumulated", Level.OPTIONAL, needs=[CLIP])
+@clause("clip.accumulated", Level.OPTIONAL, needs=[CLIP], uses=first_pass)
 @cases("first", synced=SYNC, no_sync=LOCAL)
 def test_accumulated(fsdp_world: World, first: bool) -> None:
     """After several backward passes, clipping must apply to their sum."""

@@ -31,7 +31,7 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models.stack import Recomputed, Stack
 from fsdp_conformance.suites._bounds import WIRE_SLACK, width_to_send
-from fsdp_conformance.suites._cases import Arguments, cases, total
+from fsdp_conformance.suites._cases import Arguments, cases, dtypes, total
 from fsdp_conformance.suites._training import frozen
 from fsdp_conformance.suites._wire import WEIGHTS, require_visible
 
@@ -195,7 +195,7 @@ def test_no_sync(fsdp_world: World, strategy: Strategy) -> None:
     assert last <= alone, f"{last} bytes are reduced after no_sync, and {alone} without it"
 
 
-@clause("comm.dtypes", Level.OPTIONAL, needs=[Capability.MIXED_PRECISION])
+@clause("comm.dtypes", Level.OPTIONAL, needs=[Capability.MIXED_PRECISION], uses=dtypes)
 @cases("reduce", same=None, fp32=torch.float32)
 def test_dtypes(fsdp_world: World, reduce: torch.dtype | None) -> None:
     """Under mixed precision, parameters must travel in their low dtype and gradients in the

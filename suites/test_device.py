@@ -20,7 +20,7 @@ from fsdp_conformance.harness import (
     min_world_size,
 )
 from fsdp_conformance.models import Bundled, Nested, Parameterless
-from fsdp_conformance.suites._cases import Arguments, cases, each_option
+from fsdp_conformance.suites._cases import Arguments, cases, each_option, when
 from fsdp_conformance.suites._checks import CPU, assert_device, shards
 from fsdp_conformance.suites._units import wrap_all
 
@@ -127,7 +127,12 @@ def test_id_without_index(fsdp_world: World, on_device: bool, units: Sequence[st
     trial.train(2)
 
 
-@clause("device.stays_on_cpu", Level.OPTIONAL, needs=[WRAP, Capability.CPU_INIT, LOCAL])
+@clause(
+    "device.stays_on_cpu",
+    Level.OPTIONAL,
+    needs=[WRAP, Capability.CPU_INIT, LOCAL],
+    uses=when(Capability.MOVES_INPUTS, inputs=CPU),
+)
 @each_nesting
 @cases("inputs", device_inputs=None, cpu_inputs=CPU)
 def test_stays_on_cpu(fsdp_world: World, inputs: torch.device | None, units: Sequence[str]) -> None:
@@ -169,7 +174,12 @@ def test_moves_inputs(fsdp_world: World, keywords: bool) -> None:
     trial.check_state()
 
 
-@clause("device.without_parameters", Level.OPTIONAL, needs=[WRAP])
+@clause(
+    "device.without_parameters",
+    Level.OPTIONAL,
+    needs=[WRAP],
+    uses=when(Capability.DEVICE_ID, start="device-id"),
+)
 @pytest.mark.parametrize("start", ["cpu", "device", "device-id"])
 def test_without_parameters(fsdp_world: World, start: str) -> None:
     """A module without parameters must be accepted on the CPU, on the device and with `device_id`,

@@ -35,6 +35,7 @@ from fsdp_conformance.suites._gradients import (
     SYNC,
     accumulate,
     assert_gains,
+    first_pass,
     lopsided,
     odd_number,
     train_accumulating,
@@ -139,7 +140,7 @@ def test_layout(fsdp_world: World) -> None:
         assert_close(held[torch.isin(held, values)].sort().values, values.sort().values, what)
 
 
-@clause("hybrid.accumulation", Level.OPTIONAL, needs=[HYBRID])
+@clause("hybrid.accumulation", Level.OPTIONAL, needs=[HYBRID], uses=first_pass)
 @world_size(4)
 @cases("first", synced=SYNC, no_sync=LOCAL)
 def test_accumulation(fsdp_world: World, first: bool) -> None:

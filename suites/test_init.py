@@ -187,7 +187,12 @@ def test_small_shards_differ(fsdp_world: World) -> None:
     assert_no_repeats({name: state[name] for name in state if name.endswith("bias")}, allowed=1)
 
 
-@clause("init.replicas_agree", Level.OPTIONAL, needs=META)
+@clause(
+    "init.replicas_agree",
+    Level.OPTIONAL,
+    needs=META,
+    uses=lambda layout, **_: [] if layout == "buffers" else [Capability(layout)],
+)
 @min_world_size(2)
 @cases("layout", buffers="buffers", no_shard="no_shard", hybrid="hybrid")
 def test_replicas_agree(fsdp_world: World, layout: str) -> None:

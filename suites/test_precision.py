@@ -25,7 +25,7 @@ from fsdp_conformance.harness import (
     record_collectives,
 )
 from fsdp_conformance.models import Bundled, Nested, SmallIntegers, narrow_resnet, resnet50
-from fsdp_conformance.suites._cases import FP16, cases
+from fsdp_conformance.suites._cases import FP16, cases, dtypes
 from fsdp_conformance.suites._checks import assert_dtype, assert_used, copies, weights
 from fsdp_conformance.suites._units import is_unit
 from fsdp_conformance.suites._wire import require_visible
@@ -47,15 +47,10 @@ each_offload = cases("offload", resident=False, offload=True)
 each_norm = cases("norm", local=nn.BatchNorm2d, synced=nn.SyncBatchNorm)
 
 
-def buffer_dtype(world: World, dtype: Dtype) -> Dtype:
-    """For clauses that are not about buffers, and so also bind a library that cannot cast them."""
-    return dtype if world.supports(Capability.BUFFER_DTYPE) else None
-
-
 # Linear layers
 
 
-@clause("precision.forward_dtypes", Level.OPTIONAL, needs=[MIXED])
+@clause("precision.forward_dtypes", Level.OPTIONAL, needs=[MIXED], uses=dtypes)
 @each_buffer
 @each_reduce
 @each_param
@@ -82,7 +77,7 @@ def test_forward_dtypes(fsdp_world: World, param: Dtype, reduce: Dtype, buffer: 
         masters = weights(trial)
 
 
-@clause("precision.wire_dtypes", Level.OPTIONAL, needs=[MIXED])
+@clause("precision.wire_dtypes", Level.OPTIONAL, needs=[MIXED], uses=dtypes)
 @min_world_size(2)
 @each_buffer
 @each_reduce
@@ -113,7 +108,7 @@ def test_wire_dtypes(fsdp_world: World, param: Dtype, reduce: Dtype, buffer: Dty
         trial.finish_step()
 
 
-@clause("precision.exact_gradients", Level.OPTIONAL, needs=[MIXED])
+@clause("precision.exact_gradients", Level.OPTIONAL, needs=[MIXED], uses=dtypes)
 @each_offload
 @each_reduce
 @each_param
@@ -124,7 +119,7 @@ def test_exact_gradients(fsdp_world: World, param: Dtype, reduce: Dtype, offload
     With reduction in fp32 the ranks' gradients differ so in size that only fp32 holds their sum.
     """
     world = fsdp_world
-    precision = Precision(param, reduce, buffer_dtype(world, param))
+    precision = Precision(param, reduce)
     recipe = world.recipe(
         SmallIntegers, SmallIntegers.UNITS, precision=precision, cpu_offload=offload
     )
@@ -149,7 +144,7 @@ def test_master_weights(fsdp_world: World, dtype: torch.dtype, offload: bool) ->
 
     Other clauses start from trainable weights that are exact in the low dtype."""
     fsdp_world.rounds_weights = False
-    precision = Precision(dtype, dtype, buffer_dtype(fsdp_world, dtype))
+    precision = Precision(dtype, dtype)
     recipe = fsdp_world.recipe(Nested, Nested.UNITS, precision=precision, cpu_offload=offload)
     trial = fsdp_world.trial(recipe)
     expected = {name: nn.Parameter(weight) for name, weight in weights(trial).items()}
@@ -221,6 +216,7 @@ def narrow(world: World, norm: Norm, dtype: torch.dtype, policy: Policy) -> Tria
     "precision.resnet50",
     Level.OPTIONAL,
     needs=[*FULL_NORMS, Capability.SIZE_POLICY, Capability.LOCAL_PARAMETERS],
+    uses=[Capability.BUFFER_DTYPE],
 )
 def test_resnet50(fsdp_world: World) -> None:
     """In ResNet-50 with SyncBatchNorm, under a size-based policy and fp16 parameters, reduction
@@ -250,7 +246,12 @@ def test_resnet50(fsdp_world: World) -> None:
     assert not unsound, f"all zero or not finite: {unsound}"
 
 
-@clause("precision.batch_norm_training", Level.OPTIONAL, needs=FULL_NORMS)
+@clause(
+    "precision.batch_norm_training",
+    Level.OPTIONAL,
+    needs=FULL_NORMS,
+    uses=[Capability.BUFFER_DTYPE, Capability.SIZE_POLICY],
+)
 @each_norm
 @each_low
 def test_batch_norm_training(fsdp_world: World, dtype: torch.dtype, norm: Norm) -> None:
@@ -272,7 +273,12 @@ def test_batch_norm_training(fsdp_world: World, dtype: torch.dtype, norm: Norm) 
     trial.check_state()
 
 
-@clause("precision.running_statistics", Level.OPTIONAL, needs=FULL_NORMS)
+@clause(
+    "precision.running_statistics",
+    Level.OPTIONAL,
+    needs=FULL_NORMS,
+    uses=[Capability.BUFFER_DTYPE, Capability.CLASS_POLICY],
+)
 @each_norm
 @each_low
 def test_running_statistics(fsdp_world: World, dtype: torch.dtype, norm: Norm) -> None:

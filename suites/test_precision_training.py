@@ -31,6 +31,7 @@ from fsdp_conformance.suites._cases import (
     STRATEGIES,
     Arguments,
     cases,
+    dtypes,
     each_strategy,
     total,
 )
@@ -44,7 +45,7 @@ SCALED = {"fp32": None, "fp16": Precision(torch.float16)}
 SCALE = 1024.0
 
 
-@clause("precision.training", Level.OPTIONAL, needs=[MIXED])
+@clause("precision.training", Level.OPTIONAL, needs=[MIXED], uses=dtypes)
 @pairwise(
     dtype=LOW,
     reduce={"same": None, "fp32": torch.float32},
@@ -77,7 +78,9 @@ def test_training(
     assert_used(trial, masters, "the forward after two steps")
 
 
-@clause("precision.buffer_updates", Level.OPTIONAL, needs=[MIXED], effect=Effect.INTERFACE)
+@clause(
+    "precision.buffer_updates", Level.OPTIONAL, needs=[MIXED], effect=Effect.INTERFACE, uses=dtypes
+)
 @cases("buffer", buffer_none=None, buffer_bf16=torch.bfloat16)
 def test_buffer_updates(fsdp_world: World, buffer: torch.dtype | None) -> None:
     """What forward writes to a buffer must last and stay per rank, also across a reading of the

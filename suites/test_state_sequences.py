@@ -18,7 +18,7 @@ from fsdp_conformance.harness import (
     min_world_size,
 )
 from fsdp_conformance.models.dense import Nested
-from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites._cases import cases, when
 from fsdp_conformance.suites._saving import SHARDED, WHOLE
 from fsdp_conformance.suites._sequences import TRAIN, UNIT, over
 from fsdp_conformance.suites.scenarios import (
@@ -53,6 +53,7 @@ def test_saving_before_backward(fsdp_world: World, tmp_path: Path) -> None:
     Level.RECOMMENDED,
     needs=[Capability.STATE_DICT],
     profile=Profile.IRREGULAR,
+    uses=when(Capability.MIXED_PRECISION, precision="bf16"),
 )
 @cases("precision", fp32="fp32", bf16="bf16")
 def test_reading_before_recompute(fsdp_world: World, precision: str) -> None:
@@ -69,7 +70,11 @@ def test_resume_stateless(fsdp_world: World, tmp_path: Path) -> None:
     play(over(UNIT, *TRAIN, Save("whole"), Load(fresh=True), *TRAIN), fsdp_world, tmp_path)
 
 
-@clause("state.resume_unused", Level.RECOMMENDED)
+@clause(
+    "state.resume_unused",
+    Level.RECOMMENDED,
+    uses=lambda kind, **_: (WHOLE if kind == "whole" else SHARDED).needs,
+)
 @cases("kind", whole="whole", sharded="sharded")
 @cases("skip", parameter="", unit="a")
 def test_resume_unused(
@@ -87,6 +92,7 @@ def test_resume_unused(
     Level.RECOMMENDED,
     needs=[Capability.FORWARD_PREFETCH],
     profile=Profile.IRREGULAR,
+    uses=when(Capability.MIXED_PRECISION, precision="bf16"),
 )
 @cases("precision", fp32="fp32", bf16="bf16")
 def test_after_idle_prefetch(fsdp_world: World, precision: str) -> None:

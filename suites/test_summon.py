@@ -14,6 +14,7 @@ from fsdp_conformance.harness import (
     Level,
     Precision,
     Situation,
+    SummonRequest,
     World,
     assert_close,
     assert_same_tensors,
@@ -23,7 +24,14 @@ from fsdp_conformance.harness import (
     world_size,
 )
 from fsdp_conformance.models import Hollow, Nested, SingleLinear
-from fsdp_conformance.suites._cases import FP16, Arguments, cases, each_destination, each_option
+from fsdp_conformance.suites._cases import (
+    FP16,
+    Arguments,
+    cases,
+    each_destination,
+    each_option,
+    when,
+)
 from fsdp_conformance.suites._checks import (
     CPU,
     Holdings,
@@ -76,7 +84,12 @@ def test_values(fsdp_world: World, options: Arguments, steps: int) -> None:
     trial.train(1)
 
 
-@clause("summon.scope", Level.OPTIONAL, needs=[SUMMON, LOCAL])
+@clause(
+    "summon.scope",
+    Level.OPTIONAL,
+    needs=[SUMMON, LOCAL],
+    uses=lambda unit, recurse, **_: SummonRequest(unit=unit, recurse=recurse).needs(),
+)
 @each_recursion
 @cases("unit", root="", inner="inner", innermost="inner.core")
 def test_scope(fsdp_world: World, unit: str, recurse: bool) -> None:
@@ -176,7 +189,12 @@ def test_writeback(fsdp_world: World, unit: str, options: Arguments, steps: int)
     trial.train(1)
 
 
-@clause("summon.writeback_from_cpu", Level.OPTIONAL, needs=[SUMMON, Capability.SUMMON_WRITEBACK])
+@clause(
+    "summon.writeback_from_cpu",
+    Level.OPTIONAL,
+    needs=[SUMMON, Capability.SUMMON_WRITEBACK],
+    uses=[Capability.SUMMON_OFFLOAD],
+)
 @min_world_size(2)
 @each_option
 def test_writeback_from_cpu(fsdp_world: World, options: Arguments) -> None:
@@ -243,6 +261,7 @@ def test_discard_on_one_rank(fsdp_world: World, unit: str, options: Arguments) -
     "summon.rank0_writeback_refused",
     Level.OPTIONAL,
     needs=[SUMMON, Capability.SUMMON_RANK0_ONLY, Capability.SUMMON_WRITEBACK],
+    uses=when(Capability.SUMMON_NON_RECURSIVE, recurse=False),
 )
 @each_recursion
 def test_rank0_writeback_refused(fsdp_world: World, recurse: bool) -> None:
@@ -259,7 +278,7 @@ def test_rank0_writeback_refused(fsdp_world: World, recurse: bool) -> None:
     trial.train(2)
 
 
-@clause("summon.in_forward_refused", Level.OPTIONAL, needs=[SUMMON])
+@clause("summon.in_forward_refused", Level.OPTIONAL, needs=[SUMMON], uses=[Capability.SUMMON_UNIT])
 @cases("layer", outer="stem", inner="inner.core")
 def test_in_forward_refused(fsdp_world: World, layer: str) -> None:
     """A summon during forward must be refused or, with `summon_in_pass`, must show a unit that is
@@ -274,7 +293,7 @@ def test_in_forward_refused(fsdp_world: World, layer: str) -> None:
     precondition(len(attempts) == 2, "a summon was tried in each forward")
 
 
-@clause("summon.in_backward_refused", Level.OPTIONAL, needs=[SUMMON])
+@clause("summon.in_backward_refused", Level.OPTIONAL, needs=[SUMMON], uses=[Capability.SUMMON_UNIT])
 @cases("layer", outer="stem", inner="inner.core")
 def test_in_backward_refused(fsdp_world: World, layer: str) -> None:
     """A summon during backward must be refused or, with `summon_in_pass`, must show a unit that is

@@ -21,7 +21,7 @@ from fsdp_conformance.harness import (
     record_collectives,
 )
 from fsdp_conformance.models import Dense, Nested
-from fsdp_conformance.suites._cases import Arguments, cases, each_option
+from fsdp_conformance.suites._cases import Arguments, cases, each_option, when
 from fsdp_conformance.suites._checks import CPU, copies, require_ranks_differ, shards
 from fsdp_conformance.suites._units import wrap_all
 
@@ -53,7 +53,12 @@ def assert_starts_as(trial: Trial, source: nn.Module) -> None:
     assert_same_tensors(actual, parameters, "wrong parameters after wrapping")
 
 
-@clause("sync.from_rank0", Level.OPTIONAL, needs=[SYNC, Capability.WRAP])
+@clause(
+    "sync.from_rank0",
+    Level.OPTIONAL,
+    needs=[SYNC, Capability.WRAP],
+    uses=when(Capability.DEVICE_ID, on_device=False),
+)
 @each_option
 @cases("units", single=(), nested=Nested.UNITS)
 @cases("on_device", on_device=True, device_id=False)
@@ -118,7 +123,7 @@ def test_from_meta(fsdp_world: World, units: Sequence[str] | Policy, options: Ar
     trial.train(2)
 
 
-@clause("sync.within_group", Level.OPTIONAL, needs=[SYNC])
+@clause("sync.within_group", Level.OPTIONAL, needs=[SYNC], uses=[Capability.SUBGROUP])
 @min_world_size(2)
 def test_within_group(fsdp_world: World) -> None:
     """In a process group of its own, a model must start from that group's first rank."""

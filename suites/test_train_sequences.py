@@ -6,7 +6,7 @@ Each is the general form of a fault that a generated scenario found.
 from __future__ import annotations
 
 from fsdp_conformance.harness import Capability, Level, Profile, World, clause
-from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites._cases import cases, when
 from fsdp_conformance.suites._sequences import TRAIN, UNIT, over
 from fsdp_conformance.suites.scenarios import (
     Accumulate,
@@ -28,6 +28,7 @@ TWICE = Node(unit=True, twice=True, checkpoint="reentrant")
     Level.RECOMMENDED,
     needs=[Capability.REENTRANT_CHECKPOINT],
     profile=Profile.IRREGULAR,
+    uses=when(Capability.MIXED_PRECISION, precision="bf16"),
 )
 @cases(
     "child",
@@ -77,6 +78,7 @@ def test_unused_units_offload(fsdp_world: World) -> None:
     Level.OPTIONAL,
     needs=[Capability.FREEZE_LATER],
     profile=Profile.IRREGULAR,
+    uses=when(Capability.SHARD_GRAD_OP, strategy="grad-op"),
 )
 @cases("strategy", full="full", grad_op="grad-op")
 def test_freeze_after_evaluation(fsdp_world: World, strategy: str) -> None:

@@ -88,7 +88,7 @@ class State(Engine):
         return context
 
     def rank0_state_dict(self) -> dict[str, Any]:
-        if self.engine.fp16_enabled() or self.engine.bfloat16_enabled():
+        if (precision := self.recipe.options.precision) and precision.param:
             raise Refused("the library gathers a state dict for one rank only in the low precision")
         # This is what save_16bit_model writes. Without mixed precision it is in fp32.
         return dict(self.engine._zero3_consolidated_16bit_state_dict() or {})

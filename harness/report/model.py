@@ -176,7 +176,7 @@ class Finding:
     workaround: str = ""
     link: Annotated[str, _says("The bug report.")] = ""
     docs: Annotated[str, _says("Where the library documents the limit.")] = ""
-    fixed_in: Annotated[str, _says("The library's first version without it.")] = ""
+    fixed_in: Annotated[str, _says("A version of the library that no longer has it.")] = ""
     command: Annotated[str, _says("What runs the smallest case alone.")] = ""
     alone: Annotated[Alone | None, _says("What its cases did on fresh ranks.")] = None
     depends_on: Annotated[str, _says("The earlier case after which they fail.")] = ""

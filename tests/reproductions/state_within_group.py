@@ -1,17 +1,13 @@
 """Each rank reads the state of a model that is sharded over a group of its own.
 
 Shows on 2 ranks: FSDP on the last rank: Global rank 0 is not part of group
-Shows on 2 ranks: fully_shard on the last rank: keys []
 """
 
 import torch
 import torch.distributed as dist
 from _ranks import join, rank, size
 from torch import nn
-from torch.distributed.checkpoint import state_dict as helpers
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import fully_shard
 
 join()
 group = [dist.new_group([each]) for each in range(size)][rank]
@@ -25,10 +21,6 @@ try:
     seen["FSDP"] = f"keys {list(FSDP.optim_state_dict(model, optimizer, group=group))}"
 except ValueError as error:
     seen["FSDP"] = str(error)
-
-model = fully_shard(nn.Linear(2, 2), mesh=DeviceMesh.from_group(group, "cpu"))
-options = helpers.StateDictOptions(full_state_dict=True, cpu_offload=True)
-seen["fully_shard"] = f"keys {list(helpers.get_model_state_dict(model, options=options))}"
 
 ranks = [None] * size
 dist.all_gather_object(ranks, seen)

@@ -30,6 +30,8 @@ class Aspect(IntEnum):
     CLAUSE = 5
 
 
+_BROAD = (Aspect.AREA, Aspect.PROFILE, Aspect.WORLD_SIZE)
+
 Mark = tuple[Aspect, str]
 Trigger = tuple[Mark, ...]
 Group = list[CaseRecord]
@@ -124,7 +126,7 @@ class Grouping:
         joined: dict[object, Group] = {}
         for group in groups:
             trigger = self._trigger(group)
-            telling = any(aspect <= Aspect.CAPABILITY for aspect, _ in trigger)
+            telling = any(aspect not in _BROAD for aspect, _ in trigger)
             joined.setdefault(trigger if telling else id(group), []).extend(group)
         return joined.values()
 
@@ -141,16 +143,19 @@ class Grouping:
 
     def describe(self, group: Group) -> str:
         """What the cases share, and how many of the passing ones do."""
-        trigger, count, passing = self._trigger(group), len(group), self._passing.size
+        trigger, passing = self._trigger(group), self._passing.size
         if not trigger:  # In a part of a run, there may be nothing to tell them from.
-            trigger = tuple(sorted(each for each in _shared(group) if each[0] <= Aspect.CAPABILITY))
-        if not trigger:
-            return "nothing sets these cases apart from those that pass" * bool(passing)
-        who = f"all {count} cases have" if count > 1 else "the case has"
-        alike = self._passing.count(trigger)
-        others = (
-            f"; of the {passing} cases that pass, {alike or 'none'} {'does' if alike < 2 else 'do'}"
+            trigger = tuple(sorted(frozenset.intersection(*map(departures, group))))
+        who = {1: "the case has", 2: "both cases have"}.get(
+            len(group), f"all {len(group)} cases have"
         )
+        if not trigger:
+            raised = {case.site if case.effect == Effect.EXCEPTION else "" for case in group}
+            if len(raised) == 1 and (site := raised.pop()):
+                return f"{who} a {site}"
+            return "no option or kind of model sets it off"
+        alike = self._passing.count(trigger)
+        others = f"; of the {passing} that pass, {alike or 'none'} {'do' if alike > 1 else 'does'}"
         return f"{who} {' and '.join(map(_phrase, trigger))}{others * bool(passing)}"
 
 

@@ -42,11 +42,12 @@ def _assess(name: Profile, report: Report, selection: Selection) -> ProfileRecor
     cases = [case for case in report.cases if case.profile == name]
     findings = _holding(report, {case.id for case in cases})
     decisive = _holding(report, {case.id for case in cases if is_decisive(case)})
+    own = [each.id for each in decisive if not _is_below(each.profile, name)]
     undeclared = sorted(map(str, SCOPES[name].required - set(report.implementation.capabilities)))
     required = [case for case in cases if case.level != Level.RECOMMENDED]
     refused = sum(case.status == Status.UNSUPPORTED for case in required)
     reasons = [
-        (ProfileStatus.NOT_MET, _named([each.id for each in decisive if each.profile == name])),
+        (ProfileStatus.NOT_MET, _named(own)),
         (ProfileStatus.NOT_OFFERED, f"lacks {_named(undeclared)}" * bool(undeclared)),
         (ProfileStatus.NOT_MET, f"{counted(refused, 'case')} refused" * bool(refused)),
         (ProfileStatus.BLOCKED, f"by {_named([each.id for each in decisive])}" * bool(decisive)),
@@ -54,6 +55,10 @@ def _assess(name: Profile, report: Report, selection: Selection) -> ProfileRecor
     ]
     status, reason = next((each for each in reasons if each[1]), (ProfileStatus.MET, ""))
     return ProfileRecord(name, status, reason, [each.id for each in findings], undeclared)
+
+
+def _is_below(profile: Profile | None, other: Profile) -> bool:
+    return profile in SCOPES and SCOPES[profile].tier < SCOPES[other].tier
 
 
 def _holding(report: Report, cases: AbstractSet[str]) -> list[Finding]:

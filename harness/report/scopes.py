@@ -15,6 +15,8 @@ from fsdp_conformance.harness.spec.profiles import Profile
 
 @dataclass(frozen=True)
 class Scope:
+    tier: int
+    """A finding that has cases in a lower tier counts against that, and only blocks this one."""
     use: str
     own: AbstractSet[C] = frozenset()
     """The capabilities that it is about. They draw a case from any area into it."""
@@ -34,39 +36,49 @@ _NOT_IN_THE_WRAPPER = {
 }
 
 SCOPES = {
-    Profile.TRAINING: Scope("The ordinary loop, with accumulation and activation checkpointing."),
-    Profile.MEMORY: Scope("Holding and sending no more than sharding promises."),
-    Profile.MIXED_PRECISION: Scope("Computing in 16 bits.", _CASTING | {C.LOW_PRECISION_MASTERS}),
+    Profile.TRAINING: Scope(
+        0, "The ordinary loop, with accumulation and activation checkpointing."
+    ),
+    Profile.MEMORY: Scope(1, "Holding and sending no more than sharding promises."),
+    Profile.MIXED_PRECISION: Scope(
+        2, "Computing in 16 bits.", _CASTING | {C.LOW_PRECISION_MASTERS}
+    ),
     Profile.IRREGULAR: Scope(
+        3,
         "Rare orders of calls, and unusual models.",
         {C.LATE_OPTIMIZER},
         _CASTING
         | {C.CLIP, C.FREEZE_LATER, C.STATE_DICT, C.LOAD_STATE_DICT, C.LOW_PRECISION_MASTERS},
     ),
     Profile.CHECKPOINTING: Scope(
+        3,
         "Saving, loading and resuming, whole and sharded.",
         _SAVING | {C.RANK0_STATE_DICT},
         {C.MIXED_PRECISION, C.UNIT_PARAMETER_GROUPS},
     ),
     Profile.FINE_TUNING: Scope(
+        3,
         "Frozen parameters, and optimizer settings by parameter.",
         {C.PARTLY_FROZEN, C.FREEZE_LATER, C.PARAMETER_GROUPS, C.UNIT_PARAMETER_GROUPS},
         _CASTING,
     ),
     Profile.META_INIT: Scope(
-        "Starting from the meta device.", {C.META_INIT}, {C.MIXED_PRECISION, C.CLASS_POLICY}
+        3, "Starting from the meta device.", {C.META_INIT}, {C.MIXED_PRECISION, C.CLASS_POLICY}
     ),
     Profile.HYBRID: Scope(
+        4,
         "Sharding within replicas (HSDP).",
         {C.HYBRID},
         _CASTING | {C.LOW_PRECISION_MASTERS, C.NO_SYNC, C.SHARDED_CHECKPOINT, C.LOCAL_PARAMETERS},
     ),
     Profile.OFFLOAD: Scope(
+        4,
         "Keeping shards on the CPU.",
         {C.CPU_OFFLOAD},
         _CASTING | {C.LOAD_STATE_DICT, C.SHARDED_CHECKPOINT},
     ),
     Profile.WRAPPER_API: Scope(
+        5,
         "All other calls and options of torch's `FullyShardedDataParallel`, such as clipping, "
         "`no_sync`, summons and the other strategies, and their combinations with the above.",
         set(C) - _NOT_IN_THE_WRAPPER,

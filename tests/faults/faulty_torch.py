@@ -2,7 +2,8 @@
 
     FSDP_FAULT=<a fault's name> pytest --fsdp-impl=tests/faults/faulty_torch.py:FaultyTorch
 
-shows all the clauses that one fault fails. Without the variable, `fault_plugin` plants them.
+shows all the clauses that one fault fails, or several, with commas.
+Without the variable, `fault_plugin` plants them.
 """
 
 import os
@@ -20,7 +21,7 @@ class Faulty:
 
     def __init__(self):
         super().__init__()
-        if name := os.environ.get("FSDP_FAULT"):
+        for name in filter(None, os.environ.get("FSDP_FAULT", "").split(",")):
             faults()[name](Patcher(pytest.MonkeyPatch()))
 
 

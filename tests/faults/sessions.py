@@ -19,7 +19,7 @@ def _run(directory, impl, *args, **env):
     path = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
     adapter = f"--fsdp-impl={HERE / 'faulty_torch.py'}:{CLASSES[impl]}"
     env |= {"PYTHONPATH": path, "FSDP_FAULT_IMPL": impl}
-    return run_pytest(directory, *args, adapter, "--fsdp-device=sim", env=env)
+    return run_pytest(directory, *args, adapter, "--fsdp-device=sim", "--fsdp-no-confirm", env=env)
 
 
 def run_aimed(directory, impl):

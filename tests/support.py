@@ -9,6 +9,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parent.parent
 SUITE = ("--pyargs", "fsdp_conformance.suites")
 
@@ -80,6 +82,20 @@ def command(directory, *args, env=None):
         capture_output=True,
         timeout=900,
     )
+
+
+def collected_cases(*args):
+    """The suite's cases by id, collected in this process."""
+    found = {}
+
+    class Catcher:
+        def pytest_collection_modifyitems(self, config, items):
+            found.update(config.pluginmanager.get_plugin("fsdp-collection").cases)
+            items.clear()
+
+    quiet = ["--collect-only", "-c", os.devnull, "--noconftest", "-p", "no:cacheprovider"]
+    pytest.main([*SUITE, *quiet, *args], plugins=[Catcher()])
+    return found
 
 
 def wait_for(condition, seconds=120):

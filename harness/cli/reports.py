@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -103,11 +102,7 @@ def _objections(report: Report) -> Iterator[str]:
     """A part of a run may be shown, but it cannot be `conformant`."""
     if report.verdict == Verdict.CONFORMANT:
         return verifying.objections(report, required_in)
-    found = verifying.false_verdict(report, report.gaps)
-    if not (report.profiles and report.spec_version in VERSIONS):
-        return found
-    required = required_in(report.spec_version, report.environment)
-    return chain(found, verifying.false_profiles(report, required))
+    return verifying.contradictions(report)
 
 
 def _verify(options: argparse.Namespace) -> int:

@@ -16,7 +16,7 @@ _SIZE = re.compile(r"w\d+\]$")
 
 
 def folder() -> Path:
-    return Path(str(files("fsdp_conformance.adapters"))) / "baselines"
+    return Path(str(files("fsdp_conformance.adapters.baselines")))
 
 
 def shipped() -> list[str]:

@@ -97,7 +97,8 @@ class Grouping:
             else:  # Wrong numbers after a load are lost state only if nothing else explains them.
                 silent = case.effect == Effect.LOST_STATE
                 pools[Effect.WRONG_RESULT if silent else case.effect].append(case)
-        found = [*raised.values(), *(each for pool in pools.values() for each in self._cover(pool))]
+        found = list(raised.values())
+        found += [each for pool in pools.values() for each in _join_kindred(self._cover(pool))]
         return [*self._join_alike(found), *after.values()]
 
     def _cover(self, pool: Group) -> Iterable[Group]:
@@ -152,29 +153,37 @@ class Grouping:
         if not trigger:
             raised = {case.site if case.effect == Effect.EXCEPTION else "" for case in group}
             if len(raised) == 1 and (site := raised.pop()):
-                return f"{who} a {site}"
+                return f"{who} the same {site}"
             return "no option or kind of model sets it off"
         alike = self._passing.count(trigger)
         others = f"; of the {passing} that pass, {alike or 'none'} {'do' if alike > 1 else 'does'}"
         return f"{who} {' and '.join(map(_phrase, trigger))}{others * bool(passing)}"
 
 
-def _by_clause(pool: Group) -> list[Group]:
-    """Clauses go together if their cases fail the same check and share a departure."""
+def _by_clause(pool: Group) -> Iterable[Group]:
     clauses: defaultdict[str, Group] = defaultdict(list)
     for case in pool:
         clauses[_clause(case)].append(case)
-    groups: list[Group] = []
-    for cases in clauses.values():
-        sites = {case.site for case in cases}
-        for group in groups:
+    return clauses.values()
+
+
+def _join_kindred(groups: Iterable[Group]) -> list[Group]:
+    """Groups go together if they fail the same check with the same effect, and share a departure.
+
+    A bound on bytes says so much by itself that it needs no departure. Wrong numbers do not.
+    """
+    joined: list[Group] = []
+    for cases in groups:
+        symptoms = {(case.effect, case.site) for case in cases}
+        for group in joined:
             common = frozenset.intersection(*map(departures, [*group, *cases]))
-            if common and sites.intersection(case.site for case in group):
+            wastes = cases[0].effect == Effect.WASTE
+            if (common or wastes) and any((case.effect, case.site) in symptoms for case in group):
                 group += cases
                 break
         else:
-            groups.append(cases)
-    return groups
+            joined.append(cases)
+    return joined
 
 
 def _phrase(mark: Mark) -> str:

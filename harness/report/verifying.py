@@ -9,7 +9,7 @@ from dataclasses import replace
 from fsdp_conformance.harness.report.judging import gaps_of
 from fsdp_conformance.harness.report.model import CaseRecord, Gap, Report
 from fsdp_conformance.harness.report.profiles import assess, counted_against
-from fsdp_conformance.harness.report.selection import Required, RequiredIn
+from fsdp_conformance.harness.report.selection import Required, RequiredIn, Selection
 from fsdp_conformance.harness.report.verdict import judge
 from fsdp_conformance.harness.spec.clauses import Clause, Level
 from fsdp_conformance.harness.spec.profiles import ProfileStatus
@@ -33,10 +33,10 @@ def objections(report: Report, required_in: RequiredIn) -> Iterator[str]:
     yield from _named("missing", (name for name in required.clauses if name not in present))
     yield from false_cases(report, required)
     yield from false_verdict(report, all_gaps(report, required))
-    yield from false_profiles(report, required)
+    yield from false_profiles(report, required.selection)
 
 
-def false_profiles(report: Report, required: Required) -> Iterator[str]:
+def false_profiles(report: Report, whole: Selection) -> Iterator[str]:
     """These hold for a part of a run too."""
     if not has_profiles(report.spec_version):
         yield from [f"specification {report.spec_version} has no profiles"] * bool(report.profiles)
@@ -53,11 +53,21 @@ def false_profiles(report: Report, required: Required) -> Iterator[str]:
         for each in report.findings
     ]
     claimed = {each.name: each.status for each in report.profiles}
-    for each in assess(replace(report, findings=findings), required.selection):
+    for each in assess(replace(report, findings=findings), whole):
         # A run cannot know that files which it has not collected hold none of a profile's cases.
         if claimed.get(each.name) not in (each.status, *_MODEST.get(each.status, ())):
             said = claimed.get(each.name, "nothing")
             yield f"it says `{said}` of the profile {each.name}, and its cases give `{each.status}`"
+
+
+def contradictions(report: Report) -> Iterator[str]:
+    """What its own cases deny, whichever cases the specification has."""
+    yield from false_verdict(report, report.gaps)
+    if report.profiles and report.spec_version in VERSIONS:
+        collected = {case.id: (case.clause, case.world_size) for case in report.cases}
+        clauses = [case.clause for case in report.cases if case.clause]
+        profiles = {case.id: case.profile for case in report.cases if case.profile}
+        yield from false_profiles(report, Selection([], collected, clauses, profiles=profiles))
 
 
 def false_verdict(report: Report, missing: Sequence[Gap]) -> Iterator[str]:

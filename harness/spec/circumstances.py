@@ -18,7 +18,7 @@ class Circumstance(StrEnum):
     FP16 = "fp16"
     BF16 = "bf16"
     ACCUMULATION = "accumulation"
-    JOINT_BACKWARD = "joint-backward"
+    REUSE = "reuse"
     EVALUATION = "evaluation"
     RECOMPUTATION = "recomputation"
     LOADING = "loading"
@@ -37,7 +37,7 @@ PHRASES = {
     Circumstance.FP16: "parameters cast to fp16",
     Circumstance.BF16: "parameters cast to bf16",
     Circumstance.ACCUMULATION: "several backward passes before a step",
-    Circumstance.JOINT_BACKWARD: "one backward for several forwards",
+    Circumstance.REUSE: "a module that runs again before its backward",
     Circumstance.EVALUATION: "a forward without gradients",
     Circumstance.RECOMPUTATION: "activation checkpointing",
     Circumstance.LOADING: "state that is loaded or written back",

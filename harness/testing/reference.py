@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fsdp_conformance.harness.adapter.recipe import Precision, Recipe
 from fsdp_conformance.harness.probes.structures import map_tensors
@@ -21,6 +21,11 @@ from fsdp_conformance.harness.testing.tolerance import magnitude
 def under(name: str, paths: Sequence[str]) -> bool:
     """Whether a parameter or module lies at or below one of `paths`."""
     return any(name == path or name.startswith(f"{path}.") for path in paths)
+
+
+def _note_call(calls: list[int], module: nn.Module, _: object) -> None:
+    if torch.is_grad_enabled():
+        calls.append(id(module))
 
 
 class ReferenceModel:
@@ -53,6 +58,11 @@ class ReferenceModel:
         """The ranks over which each gradient is averaged. The others may differ by rank."""
         self.terms = dict.fromkeys(self.masters, 0.0)
         """The size of what was summed into each gradient, over ranks and backward passes."""
+        self._calls: list[int] = []
+        """The modules that have recorded a graph since the last backward."""
+        for module in self.model.modules() if float64 else ():
+            if next(module.parameters(recurse=False), None) is not None:
+                module.register_forward_pre_hook(partial(_note_call, self._calls))
         self._recipe = recipe
         self.reset_optimizer()
         self._lower_precision()
@@ -83,11 +93,17 @@ class ReferenceModel:
 
     def backward(self, loss: Tensor) -> dict[Circumstance, bool]:
         """Run a backward, and say what it was like."""
-        calls: list[None] = []
-        with register_module_forward_pre_hook(lambda *_: calls.append(None)):
-            loss.backward()
+        reused = len(set(self._calls)) < len(self._calls)
+        self._calls.clear()
+        loss.backward()
+        recomputed = bool(self._calls)
+        self._calls.clear()
         unused = any(each.requires_grad and each.grad is None for each in self._working.values())
-        return {Circumstance.RECOMPUTATION: bool(calls), Circumstance.UNUSED: unused}
+        return {
+            Circumstance.REUSE: reused,
+            Circumstance.RECOMPUTATION: recomputed,
+            Circumstance.UNUSED: unused,
+        }
 
     def local_grads(self) -> Tensor:
         """The managed gradients of the last backward as one vector, after flags and sizes."""

@@ -132,7 +132,6 @@ class Trial:
         if self.loss_factor != 1:
             losses = [each * self.loss_factor for each in losses]
         self._note({Circumstance.ACCUMULATION: any(self.reference.terms.values())})
-        self._note({Circumstance.JOINT_BACKWARD: len(passes) > 1})
         self._note(self.reference.backward(losses[1]))
         self.sharded.backward(losses[0])
         losses[2].backward()

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from planting import caught_by, modelled_on, on_last_rank
 from torch.distributed.checkpoint import state_dict as helpers
+from torch.distributed.checkpoint import state_dict_saver
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _optim_utils, _state_dict_utils
 
@@ -228,3 +229,12 @@ def buffers_are_saved_in_low_precision(patch):
             key = prefix + name.replace("_fsdp_wrapped_module.", "")
             if dtype and key in state and buffer.is_floating_point():
                 state[key] = state[key].to(dtype)
+
+
+@caught_by("state.sharded_within_group", "", "ValueError")
+def the_worlds_last_rank_coordinates(patch):
+    """A checkpoint's coordinator is counted in the world, and not in the model's group."""
+
+    @patch.around(state_dict_saver, "_save_state_dict")
+    def _(original, **arguments):
+        return original(**arguments | {"coordinator_rank": dist.get_world_size() - 1})

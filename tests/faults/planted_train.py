@@ -10,6 +10,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import _runtime_utils
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 
+from fsdp_conformance.adapters.torch_like import TorchLikeSharded
+
 ORIG = "torch-orig-params"
 
 
@@ -217,3 +219,13 @@ def gradient_buffer_is_not_cleared(patch):
     @patch.before(_runtime_utils, "_accumulate_sharded_grad")
     def _(state, handle, shard):
         buffers[handle] = shard.copy_(torch.where(shard == 0, buffers[handle], shard)).clone()
+
+
+@caught_by("train.group_key_order", "", "wrong state after 1 step")
+def a_group_that_starts_with_a_setting_is_dropped(patch):
+    """A group's first value is taken for its parameters."""
+
+    @patch.after(TorchLikeSharded, "rebuild_optimizer")
+    def _(sharded):
+        groups = sharded.optimizer.param_groups
+        groups[:] = [each for each in groups if isinstance(next(iter(each.values())), list)]

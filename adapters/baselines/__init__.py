@@ -1,0 +1,1 @@
+"""Reports of the built-in adapters, for `--fsdp-baseline` and the commands that read reports."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fsdp_conformance.harness.report import baselines, markdown
 from fsdp_conformance.harness.report.model import Report
-from fsdp_conformance.harness.spec.status import RED
+from fsdp_conformance.harness.spec.status import RED, GapKind
 from support import ROOT
 
 NAMES = (
@@ -28,14 +28,15 @@ FOLDERS = re.compile(r"(?<![\w:/.])/[\w.+-][\w./+-]*/")
 
 
 def pages():
-    reports = [baselines.read(ROOT / "absent" / name, name) for name in NAMES]
+    reports = [baselines.read_shipped(name) for name in NAMES]
     return {"results.md": markdown.results(reports), "findings.md": markdown.findings(reports)}
 
 
 def ship(path):
     report = Report.read(path)
     name = report.implementation.name
-    if name not in NAMES or report.gaps or any(case.status in RED for case in report.cases):
+    whole = all(gap.kind == GapKind.REFUSED for gap in report.gaps)
+    if name not in NAMES or not whole or any(case.status in RED for case in report.cases):
         sys.exit(f"{path} is no whole and green run of a built-in adapter")
     text = FOLDERS.sub("", replace(report, runs=[]).as_json())
     (baselines.folder() / f"{name}{baselines.SUFFIX}").write_bytes(

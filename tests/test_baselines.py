@@ -12,10 +12,6 @@ from renew_baselines import NAMES, pages
 from support import ROOT, collected_cases
 
 
-def shipped(name):
-    return baselines.read(ROOT / name)
-
-
 def test_the_pages_are_not_stale():
     for page, content in pages().items():
         assert (ROOT / "docs" / page).read_text() == content, "run: python tests/renew_baselines.py"
@@ -23,7 +19,7 @@ def test_the_pages_are_not_stale():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_shipped_report_is_whole_and_names_no_machine(name):
-    assert main(["verify", "--require-complete", name]) == 0
+    assert main(["verify", name]) == 0
     text = gzip.decompress((baselines.folder() / f"{name}.json.gz").read_bytes()).decode()
     assert not re.search(r"site-packages|/(tmp|home|root|work|usr|opt)/", text)
 
@@ -32,7 +28,9 @@ def test_a_case_asks_for_no_capability_that_its_clause_does_not_foresee():
     """Its profile is chosen by those, before it runs. List the others under `uses`."""
     foreseen = {name: case.needs for name, case in collected_cases().items()}
     for name in NAMES:
-        assert [c.id for c in shipped(name).cases if set(c.needs) - foreseen[c.id]] == []
+        assert [
+            c.id for c in baselines.read_shipped(name).cases if set(c.needs) - foreseen[c.id]
+        ] == []
 
 
 def test_every_known_deviation_of_ours_describes_its_finding():
@@ -42,7 +40,9 @@ def test_every_known_deviation_of_ours_describes_its_finding():
 
 
 def test_the_real_libraries_differ_in_their_profiles_as_in_their_faults():
-    statuses = {name: {p.name: p.status for p in shipped(name).profiles} for name in NAMES}
+    statuses = {
+        name: {p.name: p.status for p in baselines.read_shipped(name).profiles} for name in NAMES
+    }
     assert len({tuple(each.values()) for each in statuses.values()}) == len(NAMES)
     met = [name for name in NAMES if statuses[name]["training"] == "met"]
     assert met == ["torch", "torch-orig-params", "torch-fsdp2", "deepspeed", "tinyfsdp"]

@@ -32,6 +32,10 @@ def read(path: Path, given: str | None = None) -> Report:
         except ReportError as error:
             hint = f". The suite ships: {', '.join(shipped())}" * (not path.exists())
             raise ReportError(f"{error}{hint}") from None
+    return read_shipped(name)
+
+
+def read_shipped(name: str) -> Report:
     stored = folder() / f"{name}{SUFFIX}"
     return Report.parse(gzip.decompress(stored.read_bytes()), stored)
 

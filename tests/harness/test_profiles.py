@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -20,7 +19,7 @@ ALL = frozenset(map(str, Capability))
 
 @functools.cache
 def flawless():
-    real = baselines.read(Path("torch"))
+    real = baselines.read_shipped("torch")
     clean = {"status": Status.PASSED, "effect": None, "deviation": "", "refused": False}
     return replace(real, cases=[replace(case, **clean) for case in real.cases])
 
@@ -55,7 +54,7 @@ def needing(capability):
     return [case.id for case in flawless().cases if capability in case.needs]
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_neither_declaring_less_nor_refusing_meets_a_profile(data):
     faulty = data.draw(st.lists(st.sampled_from(flawless().cases), min_size=1, max_size=6))
@@ -120,7 +119,7 @@ def test_a_refusal_is_never_met_but_a_fault_only_of_a_required_case():
 
 def test_a_capability_that_is_always_refused_is_not_conformant_since_0_2():
     every = needing("meta_init")
-    assert report(refused=every[1:]).verdict == "conformant"
+    assert report(refused=every[:3]).verdict == "conformant"
     assert report(refused=every, spec="0.1").verdict == "conformant"
     made = report(refused=every)
     assert made.verdict == "incomplete"

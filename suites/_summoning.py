@@ -24,6 +24,7 @@ from fsdp_conformance.suites._checks import (
     copies,
     weights,
 )
+from fsdp_conformance.suites._training import rounds_masters
 from fsdp_conformance.suites._units import owned
 
 IDLE = "head"
@@ -31,7 +32,9 @@ IDLE = "head"
 
 
 def nested(world: World, steps: int = 0, **options: Any) -> Trial:
-    """The nested model after `steps` steps. With none, the library has not been called yet."""
+    """The nested model after `steps` steps. With none, the library has not run it yet."""
+    if options.get("precision") and not steps:
+        world.rounds_weights = rounds_masters(world, **options)
     trial = world.trial(world.recipe(Nested, Nested.UNITS, **options), watch=True)
     if steps:
         trial.train(steps)

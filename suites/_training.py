@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from fsdp_conformance.harness import Trial, World, adam, adamw, momentum, sgd
+from fsdp_conformance.models import Dense
 from fsdp_conformance.models.scales import Scales
 from fsdp_conformance.suites._cases import cases, total
 
@@ -24,6 +26,16 @@ def exact_trial(
     """A trial of a kind of `Scales`, without any tolerance. `arguments` go to the recipe."""
     arguments = {"units": Scales.UNITS, **arguments}
     return world.trial(world.recipe(lambda: model(world.size), **arguments), exact=True)
+
+
+def rounds_masters(world: World, **options: Any) -> bool:
+    """Collective: whether the library takes its masters from cast weights.
+
+    A clause that looks for a cast before any step needs weights that a cast would change. It gives
+    them to every library that keeps them, and leaves the others to `precision.master_weights`."""
+    recipe = replace(world, rounds_weights=False).recipe(Dense, **options)
+    state = world.shard(recipe).full_state()
+    return any(world.gather(not state["weight"].equal(recipe.model().get_parameter("weight"))))
 
 
 def exact_steps(trial: Trial, steps: int = 2) -> None:

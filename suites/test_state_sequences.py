@@ -21,6 +21,7 @@ from fsdp_conformance.models.dense import Nested
 from fsdp_conformance.suites._cases import cases, when
 from fsdp_conformance.suites._saving import SHARDED, WHOLE
 from fsdp_conformance.suites._sequences import TRAIN, UNIT, over
+from fsdp_conformance.suites._training import rounds_masters
 from fsdp_conformance.suites.scenarios import (
     Accumulate,
     Backward,
@@ -98,7 +99,8 @@ def test_resume_unused(
 def test_after_idle_prefetch(fsdp_world: World, precision: str) -> None:
     """The state should be readable after a forward that prefetched a unit and then left it out."""
     steps = (Accumulate(), Forward(skip="a"))
-    play(over(UNIT, *steps, prefetch="forward", precision=precision), fsdp_world)
+    scenario = over(UNIT, *steps, prefetch="forward", precision=precision)
+    play(scenario, fsdp_world, rounded=rounds_masters(fsdp_world, **scenario.options))
 
 
 @clause("state.load_shards_after_evaluation", Level.OPTIONAL, needs=SHARDED.needs)

@@ -49,6 +49,7 @@ from fsdp_conformance.suites._summoning import (
     edit,
     masters_behind,
     nested,
+    shown_dtype,
     shown_whole,
 )
 from fsdp_conformance.suites._units import inside, owned, owner, wrap_all
@@ -383,7 +384,8 @@ def test_keeps_state(
     before.assert_restored("after the summon")
     if "precision" not in options:
         assert trial.probe.gathered() == before.gathered, "the summon freed a gathered unit"
-    assert_same_tensors(summoned, {n: trial.reference.masters[n] for n in summoned}, "summoned")
+    masters, dtype = trial.reference.masters, shown_dtype(fsdp_world, trial)
+    assert_same_tensors(summoned, {n: masters[n].float().to(dtype) for n in summoned}, "summoned")
     if moment != "after-backward":
         trial.backward(forward if moment == "before-backward" else trial.forward())
     trial.finish_step()

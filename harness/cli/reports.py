@@ -24,7 +24,7 @@ from fsdp_conformance.harness.report.drafting import draft
 from fsdp_conformance.harness.report.files import replace_file
 from fsdp_conformance.harness.report.html import page
 from fsdp_conformance.harness.report.model import Report, ReportError, json_schema
-from fsdp_conformance.harness.report.profiles import unmet
+from fsdp_conformance.harness.report.profiles import assess, unmet
 from fsdp_conformance.harness.report.summary import refusals, run_lines, verdict_line, wrapped
 from fsdp_conformance.harness.report.text import printable
 from fsdp_conformance.harness.spec.profiles import Profile
@@ -44,7 +44,7 @@ def add_commands(commands: Any) -> None:
     option("report", type=Path, help=_REPORT)
     option("--require-complete", action="store_true", help="exit 1 if a required case was not run")
     option("--require-conformant", action="store_true", help="exit 1 on any other verdict too")
-    option("--require-profile", default="", metavar="NAME,...", help="exit 1 unless each is met")
+    option("--require-profile", metavar="NAME,...", help="exit 1 unless each is met")
 
     option = add("compare", _compare, "show reports side by side")
     option("baseline", type=Path, help=_REPORT)
@@ -92,23 +92,33 @@ def _shown(path: Path) -> Report:
     report = baselines.read(path)
     for objection in _objections(report):
         raise ReportError(f"{path} is rejected: {objection}")
+    report = _reassessed(report)
     if report.gaps or report.spec_version not in VERSIONS:
         return report
     gaps = verifying.all_gaps(report, required_in(report.spec_version, report.environment))
     return replace(report, gaps=gaps, incomplete=[gap.text for gap in gaps])
 
 
+def _reassessed(report: Report) -> Report:
+    """So that no profile is shown as `met` on the report's word alone."""
+    if not (report.profiles and report.spec_version in VERSIONS):
+        return report
+    whole = required_in(report.spec_version, report.environment).selection
+    cases = [replace(case, profile=whole.profiles.get(case.id)) for case in report.cases]
+    return replace(report, profiles=assess(replace(report, cases=cases), whole))
+
+
 def _objections(report: Report) -> Iterator[str]:
     """A part of a run may be shown, but it cannot be `conformant`."""
     if report.verdict == Verdict.CONFORMANT:
         return verifying.objections(report, required_in)
-    return verifying.contradictions(report)
+    return verifying.false_verdict(report, report.gaps)
 
 
 def _verify(options: argparse.Namespace) -> int:
-    wanted = choices(
-        "--require-profile", options.require_profile.replace(",", " ").split(), Profile
-    )
+    given = options.require_profile
+    names = [] if given is None else given.replace(",", " ").split() or [given]
+    wanted = choices("--require-profile", names, Profile)
     report = baselines.read(options.report)
     if objections := list(verifying.objections(report, required_in)):
         _lines([f"{options.report} is rejected:", *(f"  {each}" for each in objections)])
@@ -127,7 +137,7 @@ def _verify(options: argparse.Namespace) -> int:
 
 def _compare(options: argparse.Namespace) -> int:
     paths = [options.baseline, *options.reports]
-    named = {str(path): baselines.read(path) for path in paths}
+    named = {str(path): _reassessed(baselines.read(path)) for path in paths}
     lines, worse = comparing.side_by_side(named), False
     for name, report in named.items():
         lines += [f"the verdict of {name} does not hold: {each}" for each in _objections(report)]

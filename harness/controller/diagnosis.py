@@ -82,15 +82,6 @@ def with_memory_fault(outcome: Outcome, ranks: RankSet, stderr: Mapping[int, str
     return outcome
 
 
-def with_effect_settled(outcome: Outcome) -> Outcome:
-    """How a process ends, and what the device says, outweigh what a rank raised."""
-    if outcome.status == Status.HUNG:
-        return replace(outcome, effect=Effect.HANG)
-    if outcome.status == Status.CRASHED or outcome.memory_fault:
-        return replace(outcome, effect=Effect.CRASH, site="")
-    return replace(outcome, effect=outcome.effect or Effect.EXCEPTION)
-
-
 def with_exhaustion(outcome: Outcome, ranks: RankSet, stderr: Mapping[int, str]) -> Outcome:
     """A fault is none if a rank ran into a limit of the machine."""
     for rank in ranks:

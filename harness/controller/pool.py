@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fsdp_conformance.harness.controller.diagnosis import (
-    with_effect_settled,
     with_exhaustion,
     with_memory_fault,
 )
@@ -144,8 +143,7 @@ class Pool:
         outcome = _with_observations(outcome, ranks[0])
         if outcome.status in FAULTS:
             stderr = {each.number: outcome.output.get(_title("stderr", each), "") for each in ranks}
-            outcome = with_effect_settled(with_memory_fault(outcome, ranks, stderr))
-            outcome = with_exhaustion(outcome, ranks, stderr)
+            outcome = with_exhaustion(with_memory_fault(outcome, ranks, stderr), ranks, stderr)
         # A GPU is of no more use to a process after a memory fault.
         if outcome.status == Status.FAILED and not (outcome.memory_fault or self._isolate):
             watchdog.recover()

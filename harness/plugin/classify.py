@@ -38,7 +38,7 @@ class Expectation:
 
 def classify(seen: Outcome, expected: Expectation) -> Outcome:
     """Pure. The rules apply in this order, each to what the one before has left."""
-    for rule in (_snapshots, _level, _deviations, _xfail):
+    for rule in (_snapshots, _level, _effect, _deviations, _xfail):
         seen = rule(seen, expected)
     return seen
 
@@ -55,6 +55,17 @@ def _level(seen: Outcome, expected: Expectation) -> Outcome:
     summary, everyone = f"a core clause cannot be refused: {seen.summary}", range(expected.size)
     failed = replace(seen, status=Status.FAILED, summary=summary, effect=Effect.INTERFACE)
     return replace(failed, ranks=[*everyone], refused=True)
+
+
+def _effect(seen: Outcome, _: Expectation) -> Outcome:
+    """How a process ends, and what the device says, outweigh what a rank raised."""
+    if seen.status not in FAULTS:
+        return replace(seen, effect=None, site="")
+    if seen.status == Status.HUNG:
+        return replace(seen, effect=Effect.HANG)
+    if seen.status == Status.CRASHED or seen.memory_fault:
+        return replace(seen, effect=Effect.CRASH, site="")
+    return replace(seen, effect=seen.effect or Effect.EXCEPTION)
 
 
 def _deviations(seen: Outcome, expected: Expectation) -> Outcome:

@@ -10,6 +10,7 @@ from fsdp_conformance.harness.controller.outcome import Outcome
 from fsdp_conformance.harness.plugin.basics import BASICS
 from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.dispatch import Dispatcher
+from fsdp_conformance.harness.spec.clauses import is_built_in
 from fsdp_conformance.harness.spec.effects import Effect
 from fsdp_conformance.harness.spec.status import FAULTS, Alone, Status
 
@@ -51,12 +52,14 @@ class Confirmer:
         return outcome
 
     def confirm(self, case: Case, outcome: Outcome) -> Outcome:
-        """For the case that has just failed. Its status stands, whatever is found."""
-        if not case.clause or case.get_closest_marker("fsdp_search"):
+        """For the case that has just failed. Its status stands, whatever is found.
+
+        A user's own tests run only once."""
+        if not (case.clause and is_built_in(case.test)) or case.get_closest_marker("fsdp_search"):
             return outcome
         departures = frozenset([*outcome.circumstances, *case.needs])
         failure = _Failure(case.clause.id, (outcome.effect, outcome.site), departures)
-        earlier = [each for each in self._history[:-1] if each.clause]  # Own tests run only once.
+        earlier = [each for each in self._history[:-1] if is_built_in(each.test)]
         if self._history != [case]:
             if any(each.stands_for(failure) for each in self._confirmed):
                 return outcome

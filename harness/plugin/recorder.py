@@ -32,7 +32,9 @@ from fsdp_conformance.harness.report.model import (
     ReportError,
     RunRecord,
 )
+from fsdp_conformance.harness.report.profiles import is_graver
 from fsdp_conformance.harness.report.text import inert, printable
+from fsdp_conformance.harness.spec.clauses import Level
 from fsdp_conformance.harness.spec.status import FAULTS, IDLE, GapKind, Status, Verdict
 
 _WORDS = {
@@ -99,7 +101,7 @@ class Recorder:
                 f"{case.id} is `{case.status}` on another try, and its first result stands: "
                 f"{earlier.status}"
             )
-        else:
+        elif not (case.clause and is_graver(earlier, case)):
             self._records[case.id] = case
 
     @pytest.hookimpl(tryfirst=True)
@@ -154,8 +156,12 @@ class Recorder:
         if unmet := shortfalls(self._settings, report):
             self._problems += unmet
             return pytest.ExitCode.TESTS_FAILED
-        # A failure that is no fault in a clause, such as a stale deviation, still fails the run.
-        excused = sum(bool(case.clause) and case.status in FAULTS for case in report.cases)
+        # What is no fault in a clause of ours, such as a stale deviation, still fails the run.
+        specified = self._collection.selection.catalogue
+        excused = sum(
+            case.status in FAULTS and (case.clause in specified or case.level == Level.RECOMMENDED)
+            for case in report.cases
+        )
         return pytest.ExitCode.OK if session.testsfailed == excused else exitstatus
 
     def _only_lists(self) -> bool:

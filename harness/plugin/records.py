@@ -11,7 +11,6 @@ from fsdp_conformance.harness.controller.outcome import Outcome
 from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.snapshots import Snapshot
 from fsdp_conformance.harness.report.model import CaseRecord, Measurement
-from fsdp_conformance.harness.spec.status import FAULTY
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,6 @@ class RunNotes:
 
 
 def of_case(case: Case, outcome: Outcome, seconds: float, command: str) -> CaseRecord:
-    faulty = outcome.status in FAULTY
     return CaseRecord(
         id=case.case_id,
         clause=case.clause.id if case.clause else None,
@@ -52,8 +50,8 @@ def of_case(case: Case, outcome: Outcome, seconds: float, command: str) -> CaseR
         profile=case.profile,
         needs=sorted({*map(str, case.needs), *outcome.capabilities}),
         circumstances=[*map(str, outcome.circumstances)],
-        effect=outcome.effect if faulty else None,
-        site=outcome.site if faulty else "",
+        effect=outcome.effect,
+        site=outcome.site,
         deviation=outcome.finding,
         alone=outcome.alone,
         depends_on=outcome.depends_on,

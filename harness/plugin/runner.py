@@ -80,7 +80,12 @@ class Runner:
         expected = self._expected(case)
         outcome = classify(self._confirmer.run(case), expected)
         if outcome.status in FAULTS and not outcome.refused and self._confirms():
-            outcome = self._confirmer.confirm(case, outcome)
+            try:
+                outcome = self._confirmer.confirm(case, outcome)
+            except KeyboardInterrupt:  # The failure is recorded first.
+                case.session.shouldstop = "interrupted while a failure was tried again"
+            except pytest.fail.Exception:  # A plugin's timeout, which the first try did not reach.
+                pass
         case.stash[_OUTCOME] = outcome
         rank_output.pass_on(case, outcome)
         if reason := _why_stop(outcome):

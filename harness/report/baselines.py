@@ -43,7 +43,8 @@ def read_shipped(name: str) -> Report:
 def inherit(report: Report, baseline: Report) -> tuple[Report, list[Finding]]:
     """Mark the cases that go wrong as they do in `baseline`. Also gives the findings so named."""
     library = baseline.implementation
-    findings = [replace(each, id=f"{library.name}/{each.id}") for each in baseline.findings]
+    prefix = re.sub(r"\W+", "-", library.name[:30]).strip("-") or "baseline"
+    findings = [replace(each, id=f"{prefix}/{each.id}") for each in baseline.findings]
     names = {case: finding.id for finding in findings for case in finding.cases}
     by_id = {case.id: case for case in baseline.cases}
     at_any_size = {_SIZE.sub("", case.id): case for case in baseline.cases}

@@ -91,13 +91,16 @@ def _as_recorded(
     if not entries:
         return replace(seen, id=name)
     first = entries[0]
-    met = (e.reason for e in entries if any(case.message.startswith(e.reason) for case in cases))
+    smallest = next(case for case in cases if case.id == seen.cases[0])
+    reason = next(
+        (e.reason for e in entries if smallest.message.startswith(e.reason)), first.reason
+    )
     return replace(
         seen,
         id=name,
         title=first.title or _shortened(first.reason),
         trigger=first.trigger or seen.trigger,
-        reason=" ".join(dict.fromkeys(met)) if first.title else "",
+        reason=reason if first.title else "",
         workaround=first.workaround,
         link=next((entry.link for entry in entries if entry.link), ""),
         docs=first.docs,

@@ -9,7 +9,7 @@ from fsdp_conformance.harness.report import overview, summary
 from fsdp_conformance.harness.report.model import CaseRecord, Finding, Report
 from fsdp_conformance.harness.report.scopes import SCOPES
 from fsdp_conformance.harness.report.summary import device_words
-from fsdp_conformance.harness.report.text import visible
+from fsdp_conformance.harness.report.text import CODE, visible
 from fsdp_conformance.harness.spec.clauses import Level, area_order
 from fsdp_conformance.harness.spec.profiles import Profile
 from fsdp_conformance.harness.spec.status import FAULTY, IDLE, RED, Status
@@ -46,6 +46,13 @@ def text(value: str) -> str:
     """One line that shows as it is, whatever a library has put into it."""
     line = visible(" ".join(value.split()))
     return re.sub(r"[\\`*\[\]<>|&~$@#]|\b_|_\b|://", lambda found: _entities(found[0]), line)
+
+
+def prose(value: str) -> str:
+    """The same, but what is in backticks stays code."""
+    parts = CODE.split(value)
+    shown = (f"`{each}`" if n % 2 else text(f".{each}.")[1:-1] for n, each in enumerate(parts))
+    return "".join(shown)  # The dots keep the spaces at each part's ends.
 
 
 def _entities(characters: str) -> str:
@@ -101,16 +108,16 @@ def findings(reports: Sequence[Report]) -> str:
 def _finding(finding: Finding) -> str:
     about = [finding.effect, finding.profile or "no profile", finding.id]
     facts = {
-        "Trigger": text(finding.trigger),
-        "Cause": text(finding.reason),
-        "Workaround": text(finding.workaround),
+        "Trigger": prose(finding.trigger),
+        "Cause": prose(finding.reason),
+        "Workaround": prose(finding.workaround),
         "Fixed in": text(finding.fixed_in),
         "Documented at": _link(finding.docs),
         "Reported at": _link(finding.link),
-        "Smallest case": text(finding.cases[0]) if finding.cases else "",
+        "Smallest case": prose(f"`{finding.cases[0]}`") if finding.cases else "",
     }
     listed = "".join(f"- {name}: {value}\n" for name, value in facts.items() if value)
-    return f"**{text(finding.title)}** ({text(', '.join(about))})\n\n{listed}"
+    return f"**{prose(finding.title)}** ({text(', '.join(about))})\n\n{listed}"
 
 
 def _link(address: str) -> str:
@@ -128,7 +135,7 @@ def job_summary(report: Report) -> str:
         [text(case.id), case.status, text(case.message.partition("\n")[0][:300])]
         for case in red[:_MOST_FAILURES]
     ]
-    profiles = [[p.name, p.status, text(overview.remark(p))] for p in overview.covered(report)]
+    profiles = [[p.name, p.status, text(p.reason)] for p in overview.covered(report)]
     parts = [f"## FSDP conformance: {text(title)}\n"]
     parts += [table([["profile", "status", "why"], *profiles])] if profiles else []
     for heading, listed in overview.sections(report).items():

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from fsdp_conformance.harness.report.judging import gaps_of, judged
 from fsdp_conformance.harness.report.model import CaseRecord, Gap, Report, ReportError
+from fsdp_conformance.harness.report.profiles import is_decisive
 from fsdp_conformance.harness.report.selection import RequiredIn
 from fsdp_conformance.harness.report.verifying import false_cases
 from fsdp_conformance.harness.spec.status import GapKind, Status
@@ -73,7 +74,9 @@ def merge(named: Mapping[str, Report], required_in: RequiredIn) -> Report:
     records: dict[str, CaseRecord] = {}
     for case in (case for report in reports for case in report.cases):
         both = (records.get(case.id, case), case)
-        records[case.id] = max(both, key=lambda each: _WEIGHT.index(each.status))
+        records[case.id] = max(
+            both, key=lambda each: (is_decisive(each), _WEIGHT.index(each.status))
+        )
     required = required_in(first.spec_version, environment)
     cases = [records[name] for name in _distinct([*required.clauses, *records]) if name in records]
     whole = replace(

@@ -188,7 +188,7 @@ class ProfileRecord:
 
     name: Profile
     status: ProfileStatus
-    reason: Annotated[str, _says("Why it is not `met`.")] = ""
+    reason: Annotated[str, _says("Why it is not `met`, or what to know although it is.")] = ""
     findings: Annotated[list[str], _says("The ids of those that have cases of it.")] = field(
         default_factory=list
     )

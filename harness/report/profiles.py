@@ -18,8 +18,13 @@ _MOST_NAMED = 4
 
 def is_decisive(case: CaseRecord) -> bool:
     """Whether it keeps its profile from `met`. A recommended one does if its effect is silent."""
-    silent = case.effect is not None and case.effect.is_silent
+    silent = case.effect is None or case.effect.is_silent
     return case.status in FAULTY and (silent or case.level != Level.RECOMMENDED)
+
+
+def is_graver(case: CaseRecord, other: CaseRecord) -> bool:
+    """Of two faulty records of one case, a loud one must not take the place of a silent one."""
+    return other.status in FAULTY and is_decisive(case) and not is_decisive(other)
 
 
 def counted_against(cases: Sequence[CaseRecord]) -> Profile | None:
@@ -41,8 +46,10 @@ def assess(report: Report, selection: Selection) -> list[ProfileRecord]:
 def _assess(name: Profile, report: Report, selection: Selection) -> ProfileRecord:
     cases = [case for case in report.cases if case.profile == name]
     findings = _holding(report, {case.id for case in cases})
-    decisive = _holding(report, {case.id for case in cases if is_decisive(case)})
+    faults = {case.id for case in cases if is_decisive(case)}
+    decisive = _holding(report, faults)
     own = [each.id for each in decisive if not _is_below(each.profile, name)]
+    own += sorted(faults.difference(*(each.cases for each in decisive)))
     undeclared = sorted(map(str, SCOPES[name].required - set(report.implementation.capabilities)))
     required = [case for case in cases if case.level != Level.RECOMMENDED]
     refused = sum(case.status == Status.UNSUPPORTED for case in required)
@@ -53,8 +60,24 @@ def _assess(name: Profile, report: Report, selection: Selection) -> ProfileRecor
         (ProfileStatus.BLOCKED, f"by {_named([each.id for each in decisive])}" * bool(decisive)),
         (ProfileStatus.INCOMPLETE, _why_incomplete(name, cases, report, selection)),
     ]
-    status, reason = next((each for each in reasons if each[1]), (ProfileStatus.MET, ""))
+    met = ProfileStatus.MET, _caveats(name, findings, report)
+    status, reason = next((each for each in reasons if each[1]), met)
     return ProfileRecord(name, status, reason, [each.id for each in findings], undeclared)
+
+
+def _caveats(name: Profile, findings: Sequence[Finding], report: Report) -> str:
+    """What a user of a profile that is met should know all the same."""
+    own = SCOPES[name].own
+    near = {
+        case.id
+        for case in report.cases
+        if case.effect and case.effect.is_silent and not own.isdisjoint(case.needs)
+    }
+    beyond = [each.id for each in report.findings if set(each.cases) <= near]
+    parts = [f"apart from {counted(len(findings), 'finding')} in recommended cases"] * bool(
+        findings
+    )
+    return "; ".join(parts + [f"with further capabilities, see {_named(beyond)}"] * bool(beyond))
 
 
 def _is_below(profile: Profile | None, other: Profile) -> bool:

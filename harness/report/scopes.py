@@ -68,7 +68,7 @@ SCOPES = {
     Profile.HYBRID: Scope(
         4,
         "Sharding within replicas (HSDP).",
-        {C.HYBRID},
+        {C.HYBRID, C.NO_REPLICA_SYNC},
         _CASTING | {C.LOW_PRECISION_MASTERS, C.NO_SYNC, C.SHARDED_CHECKPOINT, C.LOCAL_PARAMETERS},
     ),
     Profile.OFFLOAD: Scope(

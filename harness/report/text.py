@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 
 _RANKS = re.compile(r"^ranks? [\d, ]+:? ")
+CODE = re.compile(r"`([\w .,=()+\[\]-]+)`", re.ASCII)
+"""What a page may set as code. It has no character that is markup there."""
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
 _COMMANDS = re.compile(r"(?<!\S)(?=::)|(?<=#)(?=#\w*+\[)")
 """GitHub's `::error::` wherever a line could be broken, and `##[error]` or `##vso[…]` anywhere."""

@@ -37,7 +37,6 @@ def objections(report: Report, required_in: RequiredIn) -> Iterator[str]:
 
 
 def false_profiles(report: Report, whole: Selection) -> Iterator[str]:
-    """These hold for a part of a run too."""
     if not has_profiles(report.spec_version):
         yield from [f"specification {report.spec_version} has no profiles"] * bool(report.profiles)
         return
@@ -58,16 +57,6 @@ def false_profiles(report: Report, whole: Selection) -> Iterator[str]:
         if claimed.get(each.name) not in (each.status, *_MODEST.get(each.status, ())):
             said = claimed.get(each.name, "nothing")
             yield f"it says `{said}` of the profile {each.name}, and its cases give `{each.status}`"
-
-
-def contradictions(report: Report) -> Iterator[str]:
-    """What its own cases deny, whichever cases the specification has."""
-    yield from false_verdict(report, report.gaps)
-    if report.profiles and report.spec_version in VERSIONS:
-        collected = {case.id: (case.clause, case.world_size) for case in report.cases}
-        clauses = [case.clause for case in report.cases if case.clause]
-        profiles = {case.id: case.profile for case in report.cases if case.profile}
-        yield from false_profiles(report, Selection([], collected, clauses, profiles=profiles))
 
 
 def false_verdict(report: Report, missing: Sequence[Gap]) -> Iterator[str]:

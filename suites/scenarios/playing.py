@@ -32,10 +32,13 @@ from fsdp_conformance.suites.scenarios.texts import as_python
 _MAX_NORM = 0.125
 
 
-def play(scenario: say.Scenario, world: World, folder: Path | None = None) -> None:
-    """Collective. Checkpoints with an optimizer need a `folder` that the ranks share."""
+def play(
+    scenario: say.Scenario, world: World, folder: Path | None = None, *, rounded: bool = True
+) -> None:
+    """Collective. Checkpoints with an optimizer need a `folder` that the ranks share. `rounded` is
+    `World.rounds_weights`, so that a scenario plays the same in any test."""
     __tracebackhide__ = True
-    player = _Player(scenario, replace(world, rounds_weights=True), folder)  # In any test.
+    player = _Player(scenario, replace(world, rounds_weights=rounded), folder)
     where = "before the scenario's first step"
     try:
         for number, action in enumerate(scenario.steps, 1):

@@ -123,7 +123,7 @@ def the_cast_cuts_inputs_from_the_graph(patch):
 
 
 @modelled_on("https://github.com/Lightning-AI/pytorch-lightning/pull/21586")
-@caught_by("precision.training", "bf16-same-full-resident-sgd", "wrong state")
+@caught_by("precision.master_weights", "bf16-resident", "wrong state after 0 steps")
 def masters_start_out_rounded(patch):
     """The weights pass through the low precision on their way into the shards."""
 

@@ -7,6 +7,7 @@ from fsdp_conformance.harness.plugin.classify import Expectation, Xfail, classif
 from fsdp_conformance.harness.protocol.messages.ranks import Done
 from fsdp_conformance.harness.report.deviations import Deviation
 from fsdp_conformance.harness.spec.clauses import Level
+from fsdp_conformance.harness.spec.effects import Effect
 from fsdp_conformance.harness.spec.status import Status
 from support import run_pytest, write
 
@@ -34,6 +35,21 @@ MARK, STRICT, NAMED = Xfail("", False, True), Xfail("", True, True), Xfail("", F
 )
 def test_status(seen, summary, expected, status):
     assert classify(Outcome(Status(seen), summary), Expectation(2, **expected)).status == status
+
+
+@pytest.mark.parametrize(
+    ("seen", "effect"),
+    [
+        (Outcome(Status.CRASHED), "crash"),
+        (Outcome(Status.HUNG), "hang"),
+        (Outcome(Status.FAILED), "exception"),
+        (Outcome(Status.FAILED, effect=Effect.EXCEPTION, memory_fault=True), "crash"),
+        (Outcome(Status.FAILED, effect=Effect.WASTE), "waste"),
+        (Outcome(Status.ERROR, effect=Effect.EXCEPTION), None),
+    ],
+)
+def test_every_fault_has_an_effect_and_nothing_else_has(seen, effect):
+    assert classify(seen, Expectation(2)).effect == effect
 
 
 def test_ranks_that_disagree_on_a_snapshot_fail():

@@ -36,6 +36,8 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
         (ENTRY + "versions = 2.13\n", ":6: `versions` must be text in quotes"),
         (ENTRY + 'devices = "sim, cuda"\n', ":6: `devices` lists device types"),
         (ENTRY + 'world_sizes = ["two"]\n', ":6: `world_sizes` must be a whole number"),
+        (ENTRY + 'id = "two words"\n', ":6: `id` is a short name"),
+        (f'{ENTRY}id = "a"\ntitle = "b"\n{ENTRY}id = "a"\ntitle = "c"', "`a` another `title`"),
         (ENTRY + 'status = "error"\n', ":6: `status` must be one of crashed, failed, hung"),
         (ENTRY + 'message = "("\n', ":6: `message` is not a regular expression"),
         (
@@ -204,7 +206,7 @@ def test_hard(fsdp_world):
 
 def test_the_exit_code_can_follow_the_verdict(tmp_path):
     small = "from fsdp_conformance.harness.plugin import collection\nfrom test_mine import *\n"
-    small += "collection.catalogue = lambda: [test_required.pytestmark[0].args[0]]"
+    small += "collection.catalogue = lambda version: [test_required.pytestmark[0].args[0]]"
     write(tmp_path, test_mine=WHOLE, conftest=small)
     plain = run_pytest(tmp_path, *OPTIONS)
     assert (plain.code, plain.report["verdict"]) == (1, "conformant")

@@ -145,6 +145,24 @@ def test_the_gate_follows_the_profiles_that_it_names(tmp_path):
     assert run(tmp_path, "Refuses", "--setup-plan", *cases, f"{gate}=fine-tuning").code == 1
 
 
+def test_the_gate_does_not_pass_over_a_users_own_clause(tmp_path):
+    mine = """
+    from fsdp_conformance.harness import Level, clause
+
+    @clause("mine.works", Level.CORE)
+    def test(fsdp_world):
+        "It must work."
+        assert False
+    """
+    conftest = """
+    def pytest_collection_modifyitems(items):
+        items[:] = [i for i in items if i.profile == "memory" or i.clause.id == "mine.works"]
+    """
+    write(tmp_path, test_mine=mine, conftest=conftest)
+    done = run(tmp_path, "Refuses", "test_mine.py", "--fsdp-require-profile=memory")
+    assert (done.code, profiles(done.report)["memory"]) == (1, "met")
+
+
 def test_the_gate_passes_over_a_fault_in_another_profile(tmp_path):
     cases = ["--fsdp-profile=memory,fine-tuning", "--fsdp-no-confirm"]
     done = run(tmp_path, "TwoFaults", *cases, "--fsdp-require-profile=memory")
@@ -174,6 +192,7 @@ def test_a_baseline_tells_inherited_findings_from_new_ones(tmp_path):
         ("--fsdp-spec=0.3", "expected one of 0.1, 0.2"),
         ("--fsdp-level=must", "expected one of core"),
         ("--fsdp-require-profile=speed", "expected one of training"),
+        ("--fsdp-require-profile=", "is empty"),
         ("--fsdp-spec=0.1 --fsdp-profile=memory", "0.1 has no profiles"),
         ("--fsdp-baseline=torhc", "The suite ships: deepspeed"),
         ("--fsdp-baseline=broken.py", "is not JSON"),

@@ -98,6 +98,9 @@ def test_merged_halves_verify_as_conformant_and_one_half_does_not(call, halves, 
         (lambda r: first(r, level="core").update(status="unsupported"), "without cause"),
         (lambda r: r["implementation"]["capabilities"].append("hybrid"), "without cause: comm."),
         (lambda r: r["environment"].update(world_sizes=[2, 3]), "cases are missing"),
+        (lambda r: r["profiles"][5].update(status="met"), "cases give `not-offered`"),
+        (lambda r: r["findings"].pop(), "not in the findings"),
+        (lambda r: first(r, profile="training").update(profile=None), "under another profile"),
         (lambda r: r.update(spec_version="9"), "follows specification 9"),
     ],
 )
@@ -169,6 +172,8 @@ def test_the_verdict_names_a_waiver_and_misses_no_trait(tmp_path):
 
 def test_verify_can_require_that_the_hardware_ran_all(call, whole):
     first(whole, level="core")["status"], whole["verdict"] = "not-run", "incomplete"
+    assert "says `met` of the profile training" in call("verify", whole)[1]
+    whole["profiles"][0]["status"] = "incomplete"
     assert call("verify", whole)[0] == 0
     code, said = call("verify", whole, "--require-complete")
     assert code == 1
@@ -232,9 +237,24 @@ def test_a_few_cases_that_fail_are_shown_as_a_part(call, whole):
     assert "not-conformant; the run was filtered" in call("results", whole)[1]
 
 
+def test_a_profile_is_never_shown_or_merged_as_met_on_a_reports_word(call, whole):
+    whole["verdict"] = "not-conformant"
+    first(whole, profile="training")["status"] = "crashed"  # With no effect, and in no finding.
+    whole["cases"].remove(first(whole, profile="memory"))
+    assert "| training | not-met |\n| memory | incomplete |" in call("results", whole)[1]
+    assert call("merge", whole, "-o", "out.json")[0] == 0
+    assert json.loads(Path("out.json").read_text())["profiles"][0]["status"] == "not-met"
+
+
+def test_verify_can_require_profiles(call, whole):
+    gates = ("training,memory", "training,offload", "")
+    assert [call("verify", whole, f"--require-profile={each}")[0] for each in gates] == [0, 1, 4]
+
+
 def test_verify_lists_the_refusals(call, whole):
     case = first(whole, level="optional", status="passed")
     case.update(status="unsupported", refused=True, message="not today")
+    whole["profiles"][0]["status"] = "not-met"
     assert f"refused: {case['clause']}: not today" in call("verify", whole)[1]
 
 

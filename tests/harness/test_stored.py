@@ -35,6 +35,15 @@ def test_deviations_of_format_1_keep_their_meaning():
     assert second.covers("clip.options[l2-offload-w3]", "clip.options", 3)
 
 
+def test_deviations_keep_their_findings():
+    first, second, other = load_deviations(STORED / "deviations-1-findings.toml")
+    for entry in (first, second):
+        assert (entry.id, entry.title, entry.fixed_in) == ("stale", "Old weights are used", "1.4")
+        assert (entry.trigger, entry.workaround) == ("A late forward.", "Evaluate after the step.")
+        assert entry.docs == "https://example.org/limits"
+    assert (other.id, other.title) == ("clip-34fb68a8", "")
+
+
 def test_deviations_keep_what_they_avoid():
     named, none = load_deviations(STORED / "deviations-1-avoid.toml")
     assert (named.avoid, none.avoid) == (("adam",), ())

@@ -20,7 +20,7 @@ from fsdp_conformance.harness.report.summary import (
     missing_features,
     run_lines,
 )
-from fsdp_conformance.harness.report.text import visible
+from fsdp_conformance.harness.report.text import CODE, visible
 from fsdp_conformance.harness.report.verdict import violations
 from fsdp_conformance.harness.spec.clauses import AREAS, area_order, catalogue
 from fsdp_conformance.harness.spec.status import RED, Status
@@ -75,6 +75,7 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"tally": _tally, "by_rank": _by_rank, "in_bytes": charts.in_bytes}
+    environment.filters["pieces"] = CODE.split
     environment.filters["clause_of"] = lambda case: case.partition("[")[0]
     page = environment.get_template("page.html").render(
         report=report,

@@ -25,7 +25,10 @@ def exact_trial(
 ) -> Trial:
     """A trial of a kind of `Scales`, without any tolerance. `arguments` go to the recipe."""
     arguments = {"units": Scales.UNITS, **arguments}
-    return world.trial(world.recipe(lambda: model(world.size), **arguments), exact=True)
+    divisor = 1 if world.adapter.gradient_reduction == "sum" else world.size
+    trial = world.trial(world.recipe(lambda: model(divisor), **arguments), exact=True)
+    trial.loss_factor = 1  # Inputs that nothing will divide are smaller instead.
+    return trial
 
 
 def rounds_masters(world: World, **options: Any) -> bool:

@@ -73,7 +73,9 @@ def failing(folder, adapter, clauses, *args):
 
 
 def test_a_library_may_sum_gradients_but_must_do_as_it_says(tmp_path):
-    clauses = "train.gradient_mean,train.outside_modules,precision.large_mean,state.resume_tied"
+    clauses = (
+        "train.evaluation_options,train.outside_modules,precision.large_mean,state.resume_tied"
+    )
     assert failing(tmp_path, "Sums", clauses, "--fsdp-world-size=3") == set()
     assert failing(tmp_path, "OnlySaysSo", "train.gradient_mean") == {"train.gradient_mean"}
 

@@ -39,7 +39,10 @@ def against_the_recorded_findings(name):
 def with_two_faults(pair):
     with tempfile.TemporaryDirectory() as folder:
         run = run_with(Path(folder), "tinyfsdp", ",".join(pair), "--fsdp-clause=[!g]*")
-    print(sum(not each["known"] for each in run.report["findings"]), *pair, flush=True)
+    if run.report:
+        print(sum(not each["known"] for each in run.report["findings"]), *pair, flush=True)
+    else:
+        print("-", *pair, "cannot be planted together:", run.output.strip()[-200:], flush=True)
 
 
 if __name__ == "__main__":

@@ -104,9 +104,7 @@ def test_the_summary_points_at_the_first_basic_failure(tmp_path, options):
     assert list(run.statuses.values()) == ["failed"] * 14
     assert re.search(r"start here: train.gradient_mean\[single-w2\].*\n.*exactly 2×", run.output)
     assert run.output.count("To run this case alone") == 1
-    assert re.search(
-        r"^FAILED \S*gradient_mean\[nested-w2\] - .*exactly 2×", run.output, re.MULTILINE
-    )
+    assert re.search(r"^FAILED \S*single-w2\] - .*exactly 2×", run.output, re.MULTILINE)
     assert "13 more cases fail" in run.output
     assert "14 failed" in run.output
 

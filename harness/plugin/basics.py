@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from fsdp_conformance.harness.plugin.records import record_in
-from fsdp_conformance.harness.report.model import Report
+from fsdp_conformance.harness.report.model import CaseRecord, Report
 from fsdp_conformance.harness.report.text import counted
 from fsdp_conformance.harness.spec.status import FAULTS
 
@@ -20,10 +20,18 @@ def rank_among_basics(clause: str | None) -> int:
     return BASICS.index(clause) if clause in BASICS else len(BASICS)
 
 
+def _faults(report: Report) -> list[CaseRecord]:
+    return [case for case in report.cases if case.clause and case.status in FAULTS]
+
+
+def _first_basic_failure(report: Report) -> CaseRecord | None:
+    basic = [case for case in _faults(report) if case.clause in BASICS]
+    return min(basic, key=lambda case: rank_among_basics(case.clause), default=None)
+
+
 def start_here(report: Report) -> list[str]:
-    faults = [case for case in report.cases if case.clause and case.status in FAULTS]
-    first = min(faults, key=lambda case: rank_among_basics(case.clause), default=None)
-    if not first or first.clause not in BASICS or len(faults) < 2:
+    faults, first = _faults(report), _first_basic_failure(report)
+    if not first or len(faults) < 2:
         return []
     cause = first.message.partition("\n")[0]
     return [
@@ -43,8 +51,10 @@ def one_failure_for_each_finding(
         yield []
         return
     failed = terminal.stats.get("failed", [])
-    clauses = {case.id for case in report.cases if case.clause}
-    hidden = clauses.intersection(name for each in report.findings for name in each.cases[1:])
+    first, hidden = _first_basic_failure(report), {case.id for case in _faults(report)}
+    for finding in report.findings:
+        hidden.discard(first.id if first and first.id in finding.cases else finding.cases[0])
+    hidden &= {name for finding in report.findings for name in finding.cases}
     shown = [each for each in failed if not ((case := record_in(each)) and case.id in hidden)]
     if not (left_out := len(failed) - len(shown)):
         yield []

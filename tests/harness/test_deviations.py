@@ -37,7 +37,10 @@ def test_encodings_and_line_ends(tmp_path, encoding, newline):
         (ENTRY + 'devices = "sim, cuda"\n', ":6: `devices` lists device types"),
         (ENTRY + 'world_sizes = ["two"]\n', ":6: `world_sizes` must be a whole number"),
         (ENTRY + 'id = "two words"\n', ":6: `id` is a short name"),
-        (f'{ENTRY}id = "a"\ntitle = "b"\n{ENTRY}id = "a"\ntitle = "c"', "`a` another `title`"),
+        (
+            f'{ENTRY}id = "a"\ntitle = "b"\n{ENTRY}id = "a"\ntitle = "c"',
+            ":10: .*`a` another `title`",
+        ),
         (ENTRY + 'status = "error"\n', ":6: `status` must be one of crashed, failed, hung"),
         (ENTRY + 'message = "("\n', ":6: `message` is not a regular expression"),
         (

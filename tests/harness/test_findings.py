@@ -156,7 +156,8 @@ def test_the_gate_does_not_pass_over_a_users_own_clause(tmp_path):
     """
     conftest = """
     def pytest_collection_modifyitems(items):
-        items[:] = [i for i in items if i.profile == "memory" or i.clause.id == "mine.works"]
+        ours = lambda item: hasattr(item, "profile") and item.clause.id != "mine.works"
+        items[:] = [each for each in items if not ours(each) or each.profile == "memory"]
     """
     write(tmp_path, test_mine=mine, conftest=conftest)
     done = run(tmp_path, "Refuses", "test_mine.py", "--fsdp-require-profile=memory")

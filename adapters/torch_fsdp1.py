@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed.fsdp
 
-from fsdp_conformance.adapters.torch_like import TorchLikeAdapter
+from fsdp_conformance.adapters.torch_like import FURTHER_CAPABILITIES, TorchLikeAdapter
 from fsdp_conformance.harness import Capability
 
 
@@ -15,6 +15,7 @@ class _Torch(TorchLikeAdapter):
     version = str(torch.__version__)
     api = torch.distributed.fsdp
     deviations = Path(__file__).with_name("torch_fsdp1.toml")
+    capabilities = FURTHER_CAPABILITIES.union(TorchLikeAdapter.capabilities)
 
 
 class TorchAdapter(_Torch):
@@ -28,5 +29,9 @@ class TorchOrigParamsAdapter(_Torch):
 
     name = "torch-orig-params"
     use_orig_params = True
-    # `zero_grad` drops the parameters' views. The flat gradient goes in the next forward.
-    capabilities = frozenset(_Torch.capabilities) | {Capability.GRADIENT_BUFFER}
+    capabilities = _Torch.capabilities | {
+        # `zero_grad` drops the parameters' views. The flat gradient goes in the next forward.
+        Capability.GRADIENT_BUFFER,
+        Capability.SUMMON_GRADS,
+        Capability.STEP_IN_BACKWARD,
+    }

@@ -23,6 +23,7 @@ from fsdp_conformance.harness.devices.base import Device, Granularity, Inventory
 from fsdp_conformance.harness.devices.generic import GenericDevice
 from fsdp_conformance.harness.probes.collectives import record_collectives
 from fsdp_conformance.harness.probes.forward import ForwardProbe, Seen
+from fsdp_conformance.harness.probes.host_memory import HostMeter
 from fsdp_conformance.harness.probes.memory import Meter
 from fsdp_conformance.harness.probes.model import ModelProbe
 from fsdp_conformance.harness.probes.streams import RaceCheck, expose_races
@@ -62,6 +63,7 @@ __all__ = [
     "GenericDevice",
     "GradsFromStep",
     "Granularity",
+    "HostMeter",
     "Inventory",
     "Level",
     "Meter",

@@ -16,6 +16,7 @@ Arguments = Mapping[str, Any]
 
 FP16 = Precision(param=torch.float16, reduce=torch.float16, buffer=torch.float16)
 BF16 = Precision(param=torch.bfloat16, reduce=torch.bfloat16, buffer=torch.bfloat16)
+LOW = Precision(torch.bfloat16)
 STRATEGIES = {"full": Strategy.FULL, "grad-op": Strategy.GRAD_OP, "no-shard": Strategy.NONE}
 OFFLOADS = {"resident": False, "offload": True}
 
@@ -44,6 +45,10 @@ def dtypes(**given: Any) -> set[Capability]:
 
 each_strategy = cases("strategy", **STRATEGIES)
 each_optimizer = cases("optimizer", sgd=sgd, adam=adam)
+
+each_casting = cases("options", plain={}, bf16={"precision": LOW})
+each_storage = cases("options", plain={}, bf16={"precision": LOW}, offload={"cpu_offload": True})
+"""The ways in which whole parameters differ from their shards: not at all, in dtype, in device."""
 
 each_option = cases(
     "options",

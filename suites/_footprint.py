@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fsdp_conformance.harness import (
     Capability,
+    HostMeter,
     Meter,
     OptimizerFactory,
     Policy,
@@ -62,7 +63,7 @@ def sizes_on(
 
 
 def read_steps(
-    meter: Meter, model: Sharded, x: Tensor, first: bool | None = None, steps: int = 2
+    meter: Meter | HostMeter, model: Sharded, x: Tensor, first: bool | None = None, steps: int = 2
 ) -> Readings:
     """The readings of the last of `steps`. With `first`, each step has another backward before,
     which is under `no_sync` if that is false."""
@@ -83,6 +84,31 @@ def read_steps(
         model.zero_grad()
         readings[Phase.WITHOUT_GRADIENTS] = meter.held()
     return readings
+
+
+def assert_within(
+    sizes: Sizes,
+    when: str,
+    held: Sequence[int],
+    layer: float,
+    spare: float,
+    depths: tuple[int, int] = DEPTHS,
+    place: str = "device",
+) -> None:
+    """Bound the bytes at two depths: by what one more layer may add, and in all."""
+    __tracebackhide__ = True
+    unit, (few, many), (shallow, deep) = sizes.unit, depths, held
+    added = (deep - shallow) / (many - few)
+    if added > layer:
+        raise AssertionError(
+            f"{when}: each layer of {unit} bytes adds {added:.0f} on this rank "
+            f"({added / unit:.2f}× its size), and may add {layer:.0f}"
+        )
+    if deep > (limit := many * layer + spare):
+        raise AssertionError(
+            f"{when}: the {place} holds {deep} bytes for {many} layers of {unit}, "
+            f"and may hold {limit:.0f}"
+        )
 
 
 class Footprint:
@@ -140,24 +166,15 @@ class Footprint:
     def assert_holds(self, when: Phase, shares: float, wholes: float = 0) -> None:
         """Each layer costs at most this many of a rank's shares, and this many whole copies."""
         __tracebackhide__ = True
-        unit, (few, many) = self.sizes.unit, self._depths
         shares += 0 if when in _WITH_GRADIENTS else self.gradient_buffer
         in_pass = when in _WITH_ACTIVATIONS
-        layer = self.sizes.layer(shares, wholes, self._saved * in_pass, self._itemsize, (few, many))
-        shallow, deep = (readings[when] for readings in self._readings)
-        added = (deep - shallow) / (many - few)
-        if added > layer:
-            raise AssertionError(
-                f"{when}: each layer of {unit} bytes adds {added:.0f} on this rank "
-                f"({added / unit:.2f}× its size), and may add {layer:.0f}"
-            )
+        layer = self.sizes.layer(
+            shares, wholes, self._saved * in_pass, self._itemsize, self._depths
+        )
         working = when in _WORKING
         spare = self.sizes.spare(working) + self._workspace * working
-        if deep > (limit := many * layer + spare):
-            raise AssertionError(
-                f"{when}: the device holds {deep} bytes for {many} layers of {unit}, "
-                f"and may hold {limit:.0f}"
-            )
+        held = [readings[when] for readings in self._readings]
+        assert_within(self.sizes, when, held, layer, spare, self._depths)
 
     def assert_sharded_training(self, trainable: float = 1) -> None:
         """The bounds of full sharding under SGD, where this part of the layers is trainable."""

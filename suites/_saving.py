@@ -233,6 +233,19 @@ def assert_resumes(world: World, trial: Trial, resumed: Sharded, *, exactly: boo
         assert_identical(state, original.full_state(), "resuming differs from never stopping")
 
 
+def resume(
+    world: World, checkpoint: Checkpoint, folder: Path, model: Factory = Counted, **more: Any
+) -> None:
+    """Collective: train, save, load into a model that has never run, and go on in both."""
+    __tracebackhide__ = True
+    world.require(*checkpoint.needs)
+    trial = trained(world, model, **more)
+    checkpoint.save(trial.sharded, folder)
+    resumed = stranger(world, model, **more)
+    checkpoint.load(resumed, folder)
+    assert_resumes(world, trial, resumed)
+
+
 def assert_goes_on(trial: Trial) -> None:
     """Collective: two steps, after a load that has brought back the weights exactly."""
     __tracebackhide__ = True

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fsdp_conformance.harness import Trial, World, adam, adamw, momentum, sgd
+from fsdp_conformance.harness import Pass, Trial, World, adam, adamw, momentum, sgd
 from fsdp_conformance.models import Dense
 from fsdp_conformance.models.scales import Scales
 from fsdp_conformance.suites._cases import cases, total
@@ -21,12 +21,12 @@ each_part = cases("part", root="stem", inner="inner")
 
 
 def exact_trial(
-    world: World, model: Callable[[int], nn.Module] = Scales, **arguments: Any
+    world: World, model: Callable[[int], nn.Module] = Scales, watch: bool = False, **arguments: Any
 ) -> Trial:
     """A trial of a kind of `Scales`, without any tolerance. `arguments` go to the recipe."""
     arguments = {"units": Scales.UNITS, **arguments}
     divisor = 1 if world.adapter.gradient_reduction == "sum" else world.size
-    trial = world.trial(world.recipe(lambda: model(divisor), **arguments), exact=True)
+    trial = world.trial(world.recipe(lambda: model(divisor), **arguments), watch=watch, exact=True)
     trial.loss_factor = 1  # Inputs that nothing will divide are smaller instead.
     return trial
 
@@ -48,6 +48,29 @@ def exact_steps(trial: Trial, steps: int = 2) -> None:
         trial.backward(trial.forward(), loss=total)
         trial.finish_step()
     trial.check_state()
+
+
+def train_by(trial: Trial, forward: Callable[[], Pass], steps: int = 2) -> None:
+    """`Trial.train` with another forward, and fit for any precision."""
+    __tracebackhide__ = True
+    for _ in range(steps):
+        trial.backward(forward())
+        trial.finish_step()
+        if trial.recipe.options.precision:
+            trial.realign()
+    trial.check_state()
+
+
+def modules_of(trial: Trial) -> list[dict[str, Any]]:
+    """The library's, the reference's and the baseline's modules, by their original paths."""
+    plain = [dict(side.model.named_modules()) for side in (trial.reference, trial.baseline)]
+    return [trial.probe.modules, *plain]
+
+
+def parameters_of(trial: Trial) -> list[list[Tensor]]:
+    """Those that the library's, the reference's and the baseline's optimizers step."""
+    plain = [side.masters.values() for side in (trial.reference, trial.baseline)]
+    return [list(each) for each in (trial.sharded.root_module().parameters(), *plain)]
 
 
 def train_with(trial: Trial, keyword: str, values: Iterable[object]) -> None:

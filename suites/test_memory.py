@@ -25,7 +25,7 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models.stack import Stack
 from fsdp_conformance.suites._bounds import DEPTHS, RESTING, WORKING
-from fsdp_conformance.suites._cases import cases
+from fsdp_conformance.suites._cases import LOW, cases
 from fsdp_conformance.suites._footprint import Footprint, Phase, read_steps, sizes_on
 from fsdp_conformance.suites._gradients import LOCAL, SYNC
 from fsdp_conformance.suites._units import may_refuse_policy
@@ -33,7 +33,6 @@ from fsdp_conformance.suites._units import may_refuse_policy
 pytestmark = min_world_size(2)
 
 BF16 = torch.bfloat16
-LOW = Precision(BF16)
 
 
 @clause("memory.at_rest", Level.CORE)

@@ -47,6 +47,7 @@ from fsdp_conformance.suites._saving import (
     moments,
     progress_on_rank0,
     reseeded,
+    resume,
     spare_batch,
     stranger,
     take_step,
@@ -59,19 +60,6 @@ each_stateful_optimizer = cases("optimizer", **OPTIMIZERS)
 each_combination = pairwise(
     optimizer=OPTIMIZERS, strategy=STRATEGIES, precision=PRECISIONS, offload=OFFLOADS
 )
-
-
-def resume(
-    world: World, checkpoint: Checkpoint, folder: Path, model: Factory = Counted, **more: Any
-) -> None:
-    """Collective: train, save, load into a model that has never run, and go on in both."""
-    __tracebackhide__ = True
-    world.require(*checkpoint.needs)
-    trial = trained(world, model, **more)
-    checkpoint.save(trial.sharded, folder)
-    resumed = stranger(world, model, **more)
-    checkpoint.load(resumed, folder)
-    assert_resumes(world, trial, resumed)
 
 
 @clause("state.optimizer", Level.OPTIONAL, needs=[Capability.OPTIMIZER_STATE])

@@ -7,27 +7,20 @@ their inputs on the device first, and look at nothing until they are over.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from fsdp_conformance.harness import (
     Capability,
     Effect,
     Level,
-    ModelProbe,
     Precision,
     Prefetch,
     RaceCheck,
-    Sharded,
     Strategy,
     World,
-    adam,
-    assert_same_tensors,
     clause,
     expose_races,
     min_world_size,
@@ -35,80 +28,14 @@ from fsdp_conformance.harness import (
     precondition,
     world_size,
 )
-from fsdp_conformance.models.stack import Stack
 from fsdp_conformance.suites._cases import OFFLOADS, STRATEGIES, Arguments, cases, total
 from fsdp_conformance.suites._gradients import PRECISIONS
-from fsdp_conformance.suites._training import frozen
+from fsdp_conformance.suites._racing import DEPTH, WIDTH, Loop, assert_race_free
 
 pytestmark = min_world_size(2)
 
-DEPTH, WIDTH = 4, 13
 each_place = cases("offload", **OFFLOADS)
 each_precision = cases("precision", fp32=None, bf16=PRECISIONS["bf16"])
-
-
-def stack(checkpointed: bool, width: int) -> nn.Module:
-    # The root computes something after the last unit, so that the two do not share an output.
-    return Stack(DEPTH, width, checkpointed=checkpointed).append(nn.Tanh())
-
-
-class Loop:
-    """A sharded stack, its inputs, and the tensors that a program has kept."""
-
-    def __init__(
-        self,
-        world: World,
-        freeze: bool = False,
-        checkpointed: bool = False,
-        width: int = WIDTH,
-        **more: Any,
-    ) -> None:
-        build = frozen(lambda: stack(checkpointed, width), ["2"] * freeze)
-        plain = world.seeded(build)()
-        self.probe = ModelProbe(plain)
-        recipe = world.recipe(lambda: plain, Stack.units(DEPTH), optimizer=adam, **more)
-        precision = recipe.options.precision
-        inputs = torch.randn(12, 3, width, generator=world.generator())
-        self._inputs = iter(inputs.to(world.device, precision.param if precision else None))
-        self.model: Sharded = world.shard(recipe)
-        self.kept: list[Tensor] = []
-
-    def forward(self) -> Tensor:
-        output: Tensor = self.model.forward(next(self._inputs))
-        self.kept.append(output.detach().clone())
-        return output
-
-    def backward(self) -> None:
-        self.model.backward(total(self.forward()))
-
-    def step(self) -> None:
-        self.backward()
-        self.model.step()
-        self.model.zero_grad()
-
-    def results(self) -> dict[str, Tensor]:
-        kept = {f"tensor {index}": each.cpu() for index, each in enumerate(self.kept)}
-        return self.model.full_state() | kept
-
-
-def assert_race_free(world: World, program: Callable[[Loop], None], **more: Any) -> None:
-    """Collective: `program`, between two plain steps, has no race, and the same results however
-    the device's timing is disturbed."""
-    __tracebackhide__ = True
-
-    def run() -> Loop:
-        loop = Loop(world, **more)
-        loop.step()
-        program(loop)
-        loop.step()
-        return loop
-
-    with expose_races(world.device, world.seed + world.rank) as check:
-        disturbed = run()
-    if check is None:
-        assert_same_tensors(disturbed.results(), run().results(), "delays changed the results")
-    else:
-        precondition(bool(check.operations), "the checker saw the device's work")
 
 
 @clause("stream.training", Level.CORE)

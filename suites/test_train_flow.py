@@ -35,7 +35,14 @@ from fsdp_conformance.suites._cases import (
     each_strategy,
     total,
 )
-from fsdp_conformance.suites._training import evaluate, exact_steps, exact_trial, frozen, train_with
+from fsdp_conformance.suites._training import (
+    evaluate,
+    exact_steps,
+    exact_trial,
+    frozen,
+    modules_of,
+    train_with,
+)
 
 SPANS = {"inside": None, "around": 1, "around-two": 2}
 """Where `Checkpointed` has its checkpoints, relative to its units."""
@@ -306,8 +313,7 @@ def test_hidden_value(fsdp_world: World, parts: Sequence[str], strategy: Strateg
     """When the loss uses a value that a module kept from its forward instead of returning it,
     beside the output or in its place, gradients should still match the reference."""
     trial = exact_trial(fsdp_world, Keeps, strategy=strategy)
-    plain = [dict(side.model.named_modules()) for side in (trial.reference, trial.baseline)]
-    sides: list[dict[str, Any]] = [trial.probe.modules, *plain]
+    sides = modules_of(trial)
 
     for _ in range(2):
         done = trial.forward()

@@ -6,15 +6,22 @@ from collections.abc import Sequence
 
 import pytest
 import torch
+from torch import Tensor
 
-from fsdp_conformance.harness import Level, Profile, World, clause
+from fsdp_conformance.harness import Capability, Level, Profile, World, clause
+from fsdp_conformance.models import Nested
 from fsdp_conformance.models.scales import Scales
-from fsdp_conformance.suites._cases import cases, total
-from fsdp_conformance.suites._training import each_part, exact_steps, exact_trial
+from fsdp_conformance.suites._cases import Arguments, cases, each_casting, total
+from fsdp_conformance.suites._saving import spare_batch
+from fsdp_conformance.suites._training import each_part, exact_steps, exact_trial, train_by
 
 
 class Interruption(Exception):
     """Stands for running out of memory."""
+
+
+def interrupt(*_: object) -> None:
+    raise Interruption
 
 
 @clause("train.failed_forward", Level.RECOMMENDED, profile=Profile.IRREGULAR)
@@ -24,9 +31,6 @@ def test_failed_forward(fsdp_world: World, part: str) -> None:
     error should reach the caller, and training should go on as if that call had not been made."""
     trial = exact_trial(fsdp_world)
     exact_steps(trial, 1)
-
-    def interrupt(*_: object) -> None:
-        raise Interruption
 
     (x,) = trial.batch()
     with trial.probe.modules[part].register_forward_hook(interrupt), pytest.raises(Interruption):
@@ -52,3 +56,28 @@ def test_input_gradient_first(fsdp_world: World, units: Sequence[str]) -> None:
         trial.backward(done, loss=total)
         trial.finish_step()
     trial.check_state()
+
+
+@clause("train.recovery", Level.OPTIONAL, needs=[Capability.RECOVERY], since="0.2.1")
+@each_casting
+@cases("in_backward", forward=False, backward=True)
+def test_recovery(fsdp_world: World, in_backward: bool, options: Arguments) -> None:
+    """After a forward or a backward that raised half way on all ranks, recovering and forgetting the
+    gradients must let training go on as if that pass had not been made."""
+    trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS, **options))
+    train_by(trial, trial.forward, 1)
+    (x,) = spare_batch(trial)
+
+    def later(module: object, given: object, output: Tensor) -> None:
+        output.register_hook(interrupt)
+
+    hook = later if in_backward else interrupt
+    with (
+        trial.probe.modules["inner.entry"].register_forward_hook(hook),
+        pytest.raises(Interruption),
+    ):
+        trial.sharded.backward(total(trial.sharded.forward(x)))
+    trial.sharded.recover()
+    trial.zero_grad()
+
+    train_by(trial, trial.forward)

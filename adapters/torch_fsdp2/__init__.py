@@ -12,11 +12,17 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.adapters._meshes import hybrid_mesh
-from fsdp_conformance.adapters.torch_fsdp2 import gradients, state
+from fsdp_conformance.adapters.torch_fsdp2 import gradients, passes, state, tunings
 from fsdp_conformance.harness import (
     Adapter,
     Capability,
@@ -31,7 +37,7 @@ from fsdp_conformance.harness import (
 )
 
 
-class Fsdp2Sharded(gradients.Gradients, state.State):
+class Fsdp2Sharded(gradients.Gradients, passes.Passes, state.State):
     """A model whose units were changed in place."""
 
 
@@ -43,6 +49,13 @@ class Fsdp2Adapter(Adapter):
         **state.WORDING,
         Situation.MIXED_DTYPES: Wording(AssertionError, "uniform original parameter dtype"),
         Situation.TIED_ACROSS_UNITS: Wording(ValueError, "already managed by another FSDP group"),
+        Situation.UNUSUAL_PARAMETER: Wording(
+            (ValueError, NotImplementedError), "support (scalar|non-contiguous) parameters"
+        ),
+        Situation.OUTSIDE_UNIT: Wording(RuntimeError, r"got mixed torch\.Tensor and DTensor"),
+        Situation.INNER_UNIT_CALLED: Wording(RuntimeError, "through the root module first"),
+        Situation.COPY: Wording(AssertionError, "FSDP does not support deepcopy"),
+        Situation.UNSUITED_OPTIMIZER: Wording(NotImplementedError, "not have a sharding strategy"),
     }
     capabilities = frozenset(
         {
@@ -53,6 +66,11 @@ class Fsdp2Adapter(Adapter):
             Capability.KEEPS_ROOT_GATHERED,
             Capability.UNWRAPPED_ROOT,
             Capability.UNIT_GROUPS,
+            Capability.UNIT_OPTIONS,
+            Capability.JOINED_UNITS,
+            Capability.ROOT_MODULE,
+            Capability.FORWARD_METHODS,
+            Capability.TUNINGS,
             Capability.SUBGROUP,
             Capability.MESH,
             Capability.SHARD_GRAD_OP,
@@ -73,7 +91,10 @@ class Fsdp2Adapter(Adapter):
             Capability.MIXED_PRECISION,
             Capability.CASTS_INPUTS,
             Capability.REDUCE_DTYPE,
+            Capability.OUTPUT_DTYPE,
+            Capability.UNCAST_INPUTS,
             Capability.AUTOCAST,
+            *passes.CAPABILITIES,
             *gradients.CAPABILITIES,
             *state.CAPABILITIES,
         }
@@ -85,6 +106,9 @@ class Fsdp2Adapter(Adapter):
             "ignored parameters have optimizer groups of their own, since they are no DTensors",
             *state.SHIMS,
         ]
+
+    def tunings(self, recipe: Recipe) -> Sequence[str]:
+        return tunings.suited(recipe)
 
     def shard(self, recipe: Recipe) -> Fsdp2Sharded:
         model = recipe.model()
@@ -100,11 +124,17 @@ class Fsdp2Adapter(Adapter):
             wrapping = Wrapping(
                 device=recipe.device,
                 group=recipe.unit_groups.get(path, recipe.group),
-                options=recipe.options,
+                options=recipe.unit_options.get(path, recipe.options),
                 ignored=tuple(each for at, each in ignored.items() if at.startswith(prefix)),
             )
-            _shard(model.get_submodule(path), wrapping, hybrid)
+            if path not in recipe.joined:
+                _shard(model.get_submodule(path), wrapping, hybrid)
+            elif path == max(recipe.joined, key=paths.index):
+                _shard([*map(model.get_submodule, recipe.joined)], wrapping, hybrid)
         state.materialise(model, recipe)
+        tunings.configure(model, recipe)
+        for path, _, name in (each.rpartition(".") for each in recipe.methods):
+            register_fsdp_forward_method(model.get_submodule(path), name)
         if recipe.options.prefetch == Prefetch.FORWARD:
             units = [module for module in model.modules() if isinstance(module, FSDPModule)]
             for unit, following in pairwise(units):
@@ -133,9 +163,11 @@ def _with_plain_apart(factory: OptimizerFactory, given: Iterable[Any]) -> torch.
     )
 
 
-def _shard(module: nn.Module, wrapping: Wrapping, mesh: DeviceMesh | None = None) -> None:
+def _shard(module: Any, wrapping: Wrapping, mesh: DeviceMesh | None = None) -> None:
+    """Of a module, or a list of them."""
     options = wrapping.options
-    arguments: dict[str, Any] = {}
+    mesh = mesh or DeviceMesh.from_group(wrapping.group, wrapping.device.type)
+    arguments: dict[str, Any] = {"mesh": mesh}
     if options.strategy == Strategy.GRAD_OP:
         arguments["reshard_after_forward"] = False
     if options.cpu_offload:
@@ -143,8 +175,13 @@ def _shard(module: nn.Module, wrapping: Wrapping, mesh: DeviceMesh | None = None
     if precision := options.precision:
         # From torch 2.15 on, None would mean the master dtype.
         reduce = precision.reduce or precision.param
-        arguments["mp_policy"] = MixedPrecisionPolicy(precision.param, reduce)
+        casts = not precision.uncast_inputs
+        arguments["mp_policy"] = MixedPrecisionPolicy(
+            precision.param, reduce, precision.output, casts
+        )
     if wrapping.ignored:
         arguments["ignored_params"] = {p for each in wrapping.ignored for p in each.parameters()}
-    mesh = mesh or DeviceMesh.from_group(wrapping.group, wrapping.device.type)
-    fully_shard(module, mesh=mesh, **arguments)
+    fully_shard(module, **arguments | tunings.arguments(wrapping, mesh))
+    if options.gradient_divisor:
+        first = module[0] if isinstance(module, list) else module
+        first.set_gradient_divide_factor(options.gradient_divisor)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,27 +12,29 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from fsdp_conformance.adapters.torch_fsdp2.tree import Tree, whole
+from fsdp_conformance.adapters.torch_fsdp2.tunings import PlainBuffers
 from fsdp_conformance.harness import Capability, Recipe, ReductionHook, Refused
 
 CAPABILITIES = (
     Capability.NO_SYNC,
     Capability.NO_REPLICA_SYNC,
     Capability.CLIP,
+    Capability.PLAIN_CLIP,
+    Capability.GRADIENT_DIVISOR,
+    Capability.STEP_IN_BACKWARD,
     Capability.REDUCTION_HOOK,
     Capability.LOSS_SCALING,
 )
 
 
-class _HookedReduction:
+class _HookedReduction(PlainBuffers):
     """What `set_custom_reduce_scatter` takes."""
 
     def __init__(self, hook: ReductionHook) -> None:
         self._hook = hook
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(
         self,
@@ -58,6 +61,7 @@ def _switched_off(switch: Callable[[bool], None]) -> Iterator[None]:
 class Gradients(Tree):
     def __init__(self, root: nn.Module, recipe: Recipe) -> None:
         super().__init__(root, recipe)
+        self._hooks: list[RemovableHandle] = []
         if scale := recipe.options.loss_scale:
             self._require_backend_for_gradients()
             self.scaler = GradScaler(recipe.device.type, init_scale=scale)
@@ -85,6 +89,20 @@ class Gradients(Tree):
         self._require_backend_for_gradients()
         norm: Tensor = nn.utils.clip_grad_norm_(self.module.parameters(), max_norm, norm_type)
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
+
+    def step_in_backward(self) -> None:
+        def step(optimizer: torch.optim.Optimizer, _: Tensor) -> None:
+            optimizer.step()
+            optimizer.zero_grad()
+
+        for weight in self.optimized.values():
+            hook = partial(step, self.recipe.optimizer([weight]))
+            self._hooks.append(weight.register_post_accumulate_grad_hook(hook))
+
+    def close(self) -> None:
+        # Each ties a parameter to its optimizer, in a cycle through autograd's C++ objects.
+        for hook in self._hooks:
+            hook.remove()
 
     def reduce_with(self, hook: ReductionHook) -> None:
         for unit in self.units.values():

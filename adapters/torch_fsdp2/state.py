@@ -10,14 +10,16 @@ from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.distributed.tensor import DTensor
 
-from fsdp_conformance.adapters._checkpoints import ShardedCheckpoints
+from fsdp_conformance.adapters._checkpoints import ShardedCheckpoints, full
 from fsdp_conformance.adapters.torch_fsdp2.tree import Tree
+from fsdp_conformance.adapters.torch_fsdp2.tunings import Tuning
 from fsdp_conformance.harness import Capability, Recipe, Situation, Wording
 
 CAPABILITIES = (
     Capability.STATE_DICT,
     Capability.RANK0_STATE_DICT,
     Capability.LOAD_STATE_DICT,
+    Capability.PARTIAL_STATE,
     Capability.BROADCAST_LOAD,
     Capability.OPTIMIZER_STATE,
     Capability.SHARDED_CHECKPOINT,
@@ -52,16 +54,16 @@ def materialise(model: nn.Module, recipe: Recipe) -> None:
 
 class State(Tree, ShardedCheckpoints):
     def state_dict(self) -> dict[str, Any]:
-        return helpers.get_model_state_dict(self.module, options=_whole())
+        return helpers.get_model_state_dict(self.module, options=full())
 
     def rank0_state_dict(self) -> dict[str, Any]:
-        return helpers.get_model_state_dict(self.module, options=_whole(cpu_offload=True))
+        return helpers.get_model_state_dict(self.module, options=full(cpu_offload=True))
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        helpers.set_model_state_dict(self.module, dict(state), options=_whole())
+        helpers.set_model_state_dict(self.module, dict(state), options=full())
 
     def load_from_rank0(self, state: Mapping[str, Tensor]) -> None:
-        options = _whole(broadcast_from_rank0=True)
+        options = full(broadcast_from_rank0=True)
         helpers.set_model_state_dict(self.module, dict(state), options=options)
 
     def live_shards(self) -> dict[str, Tensor]:
@@ -71,11 +73,15 @@ class State(Tree, ShardedCheckpoints):
         }
 
     def optimizer_state(self) -> dict[str, Any]:
-        return helpers.get_optimizer_state_dict(self.module, self.optimizer, options=_whole())
+        return helpers.get_optimizer_state_dict(self.module, self.optimizer, options=full())
 
     def load_optimizer_state(self, state: Mapping[str, Any]) -> None:
-        helpers.set_optimizer_state_dict(self.module, self.optimizer, dict(state), options=_whole())
+        broadcast = self.recipe.options.tuning == Tuning.STATE
+        given = {} if broadcast and self.recipe.group.rank() else dict(state)
+        options = full(broadcast_from_rank0=broadcast)
+        helpers.set_optimizer_state_dict(self.module, self.optimizer, given, options=options)
 
-
-def _whole(**settings: Any) -> StateDictOptions:
-    return StateDictOptions(full_state_dict=True, **settings)
+    def _shard_options(self) -> StateDictOptions | None:
+        if self.recipe.options.tuning != Tuning.STATE:
+            return None
+        return StateDictOptions(flatten_optimizer_state_dict=True, cpu_offload=True)

@@ -35,7 +35,9 @@ def whole(named: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
     for group, names in groups.items():
         ranks = [{name: mine[name] for name in names}] * group.size()
         dist.all_gather_object(ranks, ranks[0], group=group)
-        joined.update({name: torch.cat([each[name] for each in ranks]) for name in names})
+        for name in names:
+            cut: Any = named[name]
+            joined[name] = torch.cat([each[name] for each in ranks], cut.placements[-1].dim)
     return joined
 
 

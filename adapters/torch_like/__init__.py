@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import wrap as policies
 
 from fsdp_conformance.adapters._meshes import hybrid_mesh
-from fsdp_conformance.adapters.torch_like import gradients, state
+from fsdp_conformance.adapters.torch_like import gradients, state, tunings
 from fsdp_conformance.harness import (
     Adapter,
     Capability,
@@ -35,6 +35,18 @@ _STRATEGIES = {
     (Strategy.GRAD_OP, True): "_HYBRID_SHARD_ZERO2",
 }
 """By strategy, and whether there are replicas."""
+
+FURTHER_CAPABILITIES = frozenset(
+    {
+        Capability.UNIT_OPTIONS,
+        Capability.ROOT_MODULE,
+        Capability.TUNINGS,
+        Capability.PARTIAL_STATE,
+        Capability.UNCAST_INPUTS,
+    }
+)
+"""What the base can serve too, for a library that adds them. With `use_orig_params` it can also
+serve `summon_grads` and `step_in_backward`."""
 
 
 class TorchLikeSharded(gradients.Gradients, state.State):
@@ -130,6 +142,9 @@ class TorchLikeAdapter(Adapter):
             *(["device_id=cpu, since there is no accelerator"] if device_type == "cpu" else []),
         ]
 
+    def tunings(self, recipe: Recipe) -> Sequence[str]:
+        return tunings.suited(recipe)
+
     def shard(self, recipe: Recipe) -> TorchLikeSharded:
         model = recipe.model()
         # FSDP leaves ignored modules where they are.
@@ -144,12 +159,14 @@ class TorchLikeAdapter(Adapter):
             wrapping = Wrapping(
                 device=recipe.device,
                 group=recipe.unit_groups.get(path, recipe.group),
-                options=recipe.options,
+                options=recipe.unit_options.get(path, recipe.options),
                 ignored=tuple(each for at, each in ignored.items() if at.startswith(prefix)),
                 device_id=recipe.device,
             )
             return self.arguments(wrapping) | shared
 
+        if recipe.options.tuning:
+            return self.manage(tunings.wrap(self, model, recipe, arguments("")), recipe)
         unit = self.api.FullyShardedDataParallel
         if not isinstance(recipe.units, tuple):
             root = unit(model, auto_wrap_policy=_policy(recipe.units), **arguments(""))
@@ -192,6 +209,7 @@ class TorchLikeAdapter(Adapter):
                 param_dtype=precision.param,
                 reduce_dtype=precision.reduce,
                 buffer_dtype=precision.buffer,
+                **({"cast_root_forward_inputs": False} if precision.uncast_inputs else {}),
             )
         return arguments
 

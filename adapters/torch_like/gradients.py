@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.optim import _apply_optimizer_in_backward
 
 from fsdp_conformance.adapters.torch_like.tree import Tree
 from fsdp_conformance.harness import Capability, Recipe, ReductionHook
@@ -39,6 +40,10 @@ class Gradients(Tree):
     def clip_grad_norm(self, max_norm: float, norm_type: float) -> Tensor:
         norm: Tensor = self.module.clip_grad_norm_(max_norm, norm_type)
         return norm
+
+    def step_in_backward(self) -> None:
+        factory: Any = self.recipe.optimizer
+        _apply_optimizer_in_backward(factory, self.optimized.values(), {}, register_hook=False)
 
     def reduce_with(self, hook: ReductionHook) -> None:
         def reduce(group: dist.ProcessGroup, grads: Tensor, shard: Tensor | None = None) -> None:

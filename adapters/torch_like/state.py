@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fsdp_conformance.adapters._checkpoints import ShardedCheckpoints
 from fsdp_conformance.adapters.torch_like.tree import Tree
+from fsdp_conformance.adapters.torch_like.tunings import Tuning
 from fsdp_conformance.harness import Capability, Recipe, Situation, StateKind, Wording
 
 CAPABILITIES = (
@@ -61,16 +66,46 @@ class State(Tree, ShardedCheckpoints):
         self.module.load_state_dict(state)
 
     def optimizer_state(self) -> dict[str, Any]:
-        state: dict[str, Any] = self.fsdp.optim_state_dict(
-            self.module, self.optimizer, group=self.recipe.group
-        )
+        read = self.fsdp.optim_state_dict
+        if self.recipe.options.tuning == Tuning.TRANSFORMER_POLICY:
+            read = partial(self.fsdp.full_optim_state_dict, rank0_only=False)
+        state: dict[str, Any] = read(self.module, self.optimizer, group=self.recipe.group)
         return state
 
     def load_optimizer_state(self, state: Mapping[str, Any]) -> None:
-        mine = self.fsdp.optim_state_dict_to_load(
-            self.module, self.optimizer, state, group=self.recipe.group
-        )
-        self.optimizer.load_state_dict(mine)
+        fsdp, model, optimizer, group = self.fsdp, self.module, self.optimizer, self.recipe.group
+        if self.recipe.options.tuning == Tuning.TRANSFORMER_POLICY:
+            given = None if group.rank() else state
+            mine = fsdp.scatter_full_optim_state_dict(given, model, optim=optimizer, group=group)
+        else:
+            mine = fsdp.optim_state_dict_to_load(model, optimizer, state, group=group)
+        optimizer.load_state_dict(mine)
+
+    def save_shards(self, directory: Path, optimizer: bool) -> None:
+        if not self._is_local():
+            return super().save_shards(directory, optimizer)
+        directory.mkdir(exist_ok=True)
+        with self._local_state():
+            shards = [self.module.state_dict(), self.optimizer.state_dict()]
+        torch.save(shards, directory / f"{dist.get_rank()}.pt")
+
+    def load_shards(self, directory: Path, optimizer: bool) -> None:
+        if not self._is_local():
+            return super().load_shards(directory, optimizer)
+        model, moments = torch.load(directory / f"{dist.get_rank()}.pt", weights_only=False)
+        with self._local_state():
+            self.module.load_state_dict(model)
+        if optimizer:
+            self.optimizer.load_state_dict(moments)
+
+    def _is_local(self) -> bool:
+        """The local state dict holds flat parameters, and knows no mesh."""
+        flat = not (self.adapter.use_orig_params or self.recipe.options.replicas)
+        return flat and self.recipe.options.tuning == Tuning.LAMBDA_POLICY
+
+    def _local_state(self) -> Any:
+        kind = self.adapter.lookup("StateDictType").LOCAL_STATE_DICT
+        return self.fsdp.state_dict_type(self.module, kind)
 
     def configure_state_dict(self, kind: StateKind, config: StateKind) -> None:
         self.fsdp.set_state_dict_type(self.module, self._type(kind), self._config(config))

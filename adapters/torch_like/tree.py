@@ -59,6 +59,7 @@ class Tree(ShardedModule):
             writeback=request.writeback,
             rank0_only=request.rank0_only,
             offload_to_cpu=request.offload_to_cpu,
+            **({"with_grads": True} if request.with_grads else {}),
         )
         return context
 

@@ -96,6 +96,37 @@ class Sharded(ABC):
         """
         raise _missing(self, "local_parameters", Capability.LOCAL_PARAMETERS)
 
+    def root_module(self) -> nn.Module:
+        """The module that users hold once it is sharded. Not collective."""
+        raise _missing(self, "root_module", Capability.ROOT_MODULE)
+
+    def call_method(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call one of `Recipe.methods`."""
+        raise _missing(self, "call_method", Capability.FORWARD_METHODS)
+
+    def unshard(self, unit: str, wait: bool) -> Callable[[], object]:
+        """Collective: gather one unit for its forward, without those inside it.
+
+        Unless told to `wait`, it only starts to. Returns what waits for the end."""
+        raise _missing(self, "unshard", Capability.UNSHARD)
+
+    def reshard(self, unit: str) -> None:
+        """Free one unit, without those inside it."""
+        raise _missing(self, "reshard", Capability.UNSHARD)
+
+    def keep_gathered(self) -> AbstractContextManager[object]:
+        """A context for all of a step's passes but the last. No unit is freed in it."""
+        raise _missing(self, "keep_gathered", Capability.KEEP_GATHERED)
+
+    def recover(self) -> None:
+        """After a forward or a backward that raised on all ranks: forget that pass."""
+        raise _missing(self, "recover", Capability.RECOVERY)
+
+    def step_in_backward(self) -> None:
+        """Before the first forward: have each backward step and forget its own gradients, with one
+        optimizer from `Recipe.optimizer` for each parameter. `step` is then never called."""
+        raise _missing(self, "step_in_backward", Capability.STEP_IN_BACKWARD)
+
     def set_trainable(self, unit: str, trainable: bool) -> None:
         """Set `requires_grad` on all parameters at or below a unit, as a user would."""
         raise _missing(self, "set_trainable", Capability.FREEZE_LATER)
@@ -137,6 +168,14 @@ class Sharded(ABC):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Collective: strictly load a plain model's state, which every rank has."""
         raise _missing(self, "load_state_dict", Capability.LOAD_STATE_DICT)
+
+    def trainable_state_dict(self) -> dict[str, Any]:
+        """Collective: the library's full state dict, without the frozen parameters."""
+        raise _missing(self, "trainable_state_dict", Capability.PARTIAL_STATE)
+
+    def load_partial_state(self, state: Mapping[str, Tensor]) -> None:
+        """Collective: load a part of a plain model's state, and leave the rest as it is."""
+        raise _missing(self, "load_partial_state", Capability.PARTIAL_STATE)
 
     def load_from_rank0(self, state: Mapping[str, Tensor]) -> None:
         """Collective: load a plain model's state, which is empty except on rank 0."""
@@ -193,6 +232,11 @@ class Adapter(ABC):
     def shard(self, recipe: Recipe) -> Sharded:
         """Collective: build the model, shard it on `recipe.device` and build its optimizer."""
 
+    def tunings(self, recipe: Recipe) -> Sequence[str]:
+        """The values of `Options.tuning` that suit this recipe. Each stands for settings of the
+        library's own, or for another way to spell the same request."""
+        raise _missing(self, "tunings", Capability.TUNINGS)
+
     def wrap(self, module: nn.Module, wrapping: Wrapping) -> nn.Module:
         """Collective: make `module` a unit, and return what takes its place in its parent."""
         raise _missing(self, "wrap", Capability.WRAP)
@@ -202,11 +246,21 @@ class Adapter(ABC):
         raise _missing(self, "manage", Capability.WRAP)
 
 
-ADAPTER_METHODS: Mapping[Capability, tuple[str, ...]] = {Capability.WRAP: ("wrap", "manage")}
+ADAPTER_METHODS: Mapping[Capability, tuple[str, ...]] = {
+    Capability.WRAP: ("wrap", "manage"),
+    Capability.TUNINGS: ("tunings",),
+}
 SHARDED_METHODS: Mapping[Capability, tuple[str, ...]] = {
     Capability.SUMMON: ("summon",),
     Capability.SUMMON_NAMES: ("named_parameters", "named_buffers"),
     Capability.LOCAL_PARAMETERS: ("local_parameters",),
+    Capability.ROOT_MODULE: ("root_module",),
+    Capability.FORWARD_METHODS: ("call_method",),
+    Capability.UNSHARD: ("unshard", "reshard"),
+    Capability.KEEP_GATHERED: ("keep_gathered",),
+    Capability.RECOVERY: ("recover",),
+    Capability.STEP_IN_BACKWARD: ("step_in_backward",),
+    Capability.PARTIAL_STATE: ("trainable_state_dict", "load_partial_state"),
     Capability.FREEZE_LATER: ("set_trainable",),
     Capability.LATE_OPTIMIZER: ("rebuild_optimizer",),
     Capability.REDUCTION_HOOK: ("reduce_with",),

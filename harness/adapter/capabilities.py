@@ -69,8 +69,23 @@ class Capability(_Documented):
     )
     UNWRAPPED_ROOT = "unwrapped_root", "Units can lie side by side under a root that is none."
     UNIT_GROUPS = "unit_groups", "A unit can have a process group of its own."
+    UNIT_OPTIONS = "unit_options", "A unit can have a precision and a strategy of its own."
+    JOINED_UNITS = "joined_units", "Several modules can be gathered and freed as one unit."
     SUBGROUP = "subgroup", "`Recipe.group` can be a part of the world."
     MESH = "mesh", "`Recipe.mesh` can place that group in a mesh with further dimensions."
+    ROOT_MODULE = (
+        "root_module",
+        "`Sharded.root_module` gives the module that users hold. Its parameters are those that the "
+        "optimizer steps, with their gradients, and a loss's own `backward` is enough.",
+    )
+    FORWARD_METHODS = (
+        "forward_methods",
+        "The methods in `Recipe.methods` gather their unit as `forward` does.",
+    )
+    TUNINGS = (
+        "tunings",
+        "`Adapter.tunings` names settings of the library's own, which must change no result.",
+    )
 
     SHARD_GRAD_OP = "shard_grad_op", "Units can stay gathered from forward until backward."
     NO_SHARD = "no_shard", "The model can be replicated without sharding."
@@ -78,6 +93,12 @@ class Capability(_Documented):
     PREFETCH_OFF = "prefetch_off", "Prefetching can be turned off."
     BACKWARD_PREFETCH = "backward_prefetch", "The next unit of backward can be gathered early."
     FORWARD_PREFETCH = "forward_prefetch", "The next unit of forward can be gathered early."
+    UNSHARD = "unshard", "`Sharded.unshard` and `reshard` gather and free a unit by hand."
+    KEEP_GATHERED = (
+        "keep_gathered",
+        "`Sharded.keep_gathered` leaves units gathered from one backward to the next forward.",
+    )
+    RECOVERY = "recovery", "`Sharded.recover` makes a model usable after a pass that raised."
 
     UNIT_PARAMETER_GROUPS = (
         "unit_parameter_groups",
@@ -98,6 +119,16 @@ class Capability(_Documented):
         "`Sharded.no_replica_sync` puts off only the reduction across replicas.",
     )
     CLIP = "clip", "`Sharded.clip_grad_norm` clips by the norm of all gradients."
+    PLAIN_CLIP = (
+        "plain_clip",
+        "The functions of `torch.nn.utils` find the norm of all gradients from the root module's "
+        "parameters.",
+    )
+    GRADIENT_DIVISOR = "gradient_divisor", "The ranks' sum can be divided by a given number."
+    STEP_IN_BACKWARD = (
+        "step_in_backward",
+        "`Sharded.step_in_backward` steps each parameter as soon as its gradient is reduced.",
+    )
 
     STATE_DICT = "state_dict", "`Sharded.state_dict` gives the library's own full state dict."
     RANK0_STATE_DICT = (
@@ -105,6 +136,11 @@ class Capability(_Documented):
         "`Sharded.rank0_state_dict` gives the full state on rank 0 alone, on the CPU.",
     )
     LOAD_STATE_DICT = "load_state_dict", "`Sharded.load_state_dict` takes a plain model's state."
+    PARTIAL_STATE = (
+        "partial_state",
+        "`Sharded.trainable_state_dict` leaves out frozen parameters, and `load_partial_state` "
+        "takes a state with gaps.",
+    )
     BROADCAST_LOAD = (
         "broadcast_load",
         "`Sharded.load_from_rank0` takes a state that only rank 0 has.",
@@ -134,6 +170,7 @@ class Capability(_Documented):
     SUMMON_WRITEBACK = "summon_writeback", "Edits made in a summon can be written back."
     SUMMON_RANK0_ONLY = "summon_rank0_only", "A summon can gather on rank 0 alone."
     SUMMON_OFFLOAD = "summon_offload", "A summon can put the whole parameters on the CPU."
+    SUMMON_GRADS = "summon_grads", "A summon can show the whole gradients too."
     SUMMON_COMPUTE_COPY = (
         "summon_compute_copy",
         "Under mixed precision a summon shows the copy that forward computes with, in its dtype, "
@@ -167,6 +204,8 @@ class Capability(_Documented):
     CASTS_INPUTS = "casts_inputs", "The root casts floating-point inputs to `Precision.param`."
     REDUCE_DTYPE = "reduce_dtype", "Gradients can be reduced in a dtype of their own."
     BUFFER_DTYPE = "buffer_dtype", "Buffers can be cast to `Precision.buffer`."
+    OUTPUT_DTYPE = "output_dtype", "Units can cast their results to `Precision.output`."
+    UNCAST_INPUTS = "uncast_inputs", "Units can be told to leave the dtypes of their inputs alone."
     AUTOCAST = "autocast", "Forward can run under `torch.autocast`."
     LOSS_SCALING = "loss_scaling", "The loss can be scaled dynamically: `Options.loss_scale`."
     BATCH_NORM_FULL_PRECISION = (
@@ -180,6 +219,7 @@ _TRAITS = {
     Capability.FLAT_LAYOUT,
     Capability.FREES_ROOT,
     Capability.KEEPS_ROOT_GATHERED,
+    Capability.PLAIN_CLIP,
     Capability.SUMMON_IN_PASS,
     Capability.MOVES_INPUTS,
     Capability.NO_DEFAULT_SYNC,
@@ -240,6 +280,19 @@ class Situation(_Documented):
     )
     MIXED_DTYPES = "mixed_dtypes", "Refusal: the parameters of one unit differ in dtype."
     UNMATCHED_POLICY = "unmatched_policy", "Refusal: a class policy matches no module."
+    UNUSUAL_PARAMETER = (
+        "unusual_parameter",
+        "Refusal: a parameter has no dimension or no element, is not contiguous, holds "
+        "integers, or has a hook.",
+    )
+    OUTSIDE_UNIT = "outside_unit", "Refusal: a parameter is used outside its unit's forward."
+    INNER_UNIT_CALLED = "inner_unit_called", "Refusal: an inner unit is called outside the root."
+    CONVERSION = "conversion", "Refusal: a sharded module is given another dtype or device."
+    COPY = "copy", "Refusal: a sharded module is copied."
+    UNSUITED_OPTIMIZER = (
+        "unsuited_optimizer",
+        "Refusal: an optimizer needs whole parameters, or an operator that the shards lack.",
+    )
     DEVICE_WITHOUT_INDEX = "device_without_index", "Warning: `device_id` has no index."
     MODULE_ON_CPU = "module_on_cpu", "Warning: a CPU module is wrapped without `device_id`."
 

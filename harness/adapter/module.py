@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -41,6 +42,12 @@ class ShardedModule(Sharded):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
+
+    def root_module(self) -> nn.Module:
+        return self.module
+
+    def call_method(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        return attrgetter(path)(self.module)(*args, **kwargs)
 
     def backward(self, loss: Tensor) -> None:
         (self.scaler.scale(loss) if self.scaler else loss).backward()

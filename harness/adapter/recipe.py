@@ -97,6 +97,10 @@ class Precision:
     """The dtype in which gradients are reduced. None means the dtype they were computed in."""
     buffer: torch.dtype | None = None
     """The dtype of floating-point buffers. None leaves them as they are."""
+    output: torch.dtype | None = None
+    """The dtype of each unit's floating-point results. None leaves them as they are."""
+    uncast_inputs: bool = False
+    """No unit casts its inputs, not even the root."""
 
     def needs(self) -> set[Capability]:
         return _asked(
@@ -104,6 +108,8 @@ class Precision:
                 Capability.MIXED_PRECISION: self.param,
                 Capability.REDUCE_DTYPE: self.reduce not in (None, self.param),
                 Capability.BUFFER_DTYPE: self.buffer,
+                Capability.OUTPUT_DTYPE: self.output,
+                Capability.UNCAST_INPUTS: self.uncast_inputs,
             }
         )
 
@@ -125,6 +131,10 @@ class Options:
     """Start every rank from the parameters and buffers of the group's first rank."""
     meta_init: bool = False
     """The model may come on the meta device; each module's `reset_parameters` initialises it."""
+    gradient_divisor: float | None = None
+    """Divide the sum of the ranks' gradients by this, and not by their number."""
+    tuning: str | None = None
+    """One of the names that `Adapter.tunings` gives."""
 
     def __post_init__(self) -> None:
         if self.replicas and self.strategy == Strategy.NONE:
@@ -143,6 +153,8 @@ class Options:
                 Capability.CPU_OFFLOAD: self.cpu_offload,
                 Capability.SYNC_MODULE_STATES: self.sync_module_states,
                 Capability.META_INIT: self.meta_init,
+                Capability.GRADIENT_DIVISOR: self.gradient_divisor,
+                Capability.TUNINGS: self.tuning,
             }
         )
 
@@ -176,6 +188,12 @@ class Recipe:
     """With `meta_init`: fills one module's own tensors, in place of its `reset_parameters`."""
     rank0_state: bool = False
     """`Sharded.rank0_state_dict` will be called. Some libraries must be told at the start."""
+    unit_options: Mapping[str, Options] = field(default_factory=dict)
+    """Listed units whose precision or strategy differs from that in `options`."""
+    joined: tuple[str, ...] = ()
+    """Listed units, none inside another, that are gathered and freed as one."""
+    methods: tuple[str, ...] = ()
+    """Methods of units that use their parameters, such as `generate` or `blocks.0.encode`."""
 
     def __post_init__(self) -> None:
         if self.mesh is None:
@@ -200,8 +218,12 @@ class Recipe:
             Capability.PARAMETER_GROUPS: grouped and not by_unit,
             Capability.DEFERRED_INIT: self.initialise,
             Capability.RANK0_STATE_DICT: self.rank0_state,
+            Capability.UNIT_OPTIONS: self.unit_options,
+            Capability.JOINED_UNITS: self.joined,
+            Capability.FORWARD_METHODS: self.methods,
         }
-        return self.options.needs() | policy | _asked(own)
+        options = (each.needs() for each in (self.options, *self.unit_options.values()))
+        return _asked(own).union(policy, *options)
 
     def unit_paths(self) -> list[str]:
         """The listed units, each before any unit that contains it, without the root."""
@@ -277,6 +299,8 @@ class SummonRequest:
     """Gather on the group's first rank alone."""
     offload_to_cpu: bool = False
     """Put the whole parameters on the CPU."""
+    with_grads: bool = False
+    """Give each parameter its whole gradient, if it has one."""
 
     def needs(self) -> set[Capability]:
         return _asked(
@@ -287,5 +311,6 @@ class SummonRequest:
                 Capability.SUMMON_WRITEBACK: self.writeback,
                 Capability.SUMMON_RANK0_ONLY: self.rank0_only,
                 Capability.SUMMON_OFFLOAD: self.offload_to_cpu,
+                Capability.SUMMON_GRADS: self.with_grads,
             }
         )

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fsdp_conformance.harness.cli.required import required_in
+from fsdp_conformance.harness.cli.required import required_in, required_today
 from fsdp_conformance.harness.plugin.options import choices, require_writable
 from fsdp_conformance.harness.report import (
     baselines,
@@ -95,7 +95,7 @@ def _shown(path: Path) -> Report:
     report = _reassessed(report)
     if report.gaps or report.spec_version not in VERSIONS:
         return report
-    gaps = verifying.all_gaps(report, required_in(report.spec_version, report.environment))
+    gaps = verifying.all_gaps(report, required_in(report))
     return replace(report, gaps=gaps, incomplete=[gap.text for gap in gaps])
 
 
@@ -103,7 +103,7 @@ def _reassessed(report: Report) -> Report:
     """So that no profile is shown as `met` on the report's word alone."""
     if not (report.profiles and report.spec_version in VERSIONS):
         return report
-    whole = required_in(report.spec_version, report.environment).selection
+    whole = required_in(report).selection
     cases = [replace(case, profile=whole.profiles.get(case.id)) for case in report.cases]
     return replace(report, profiles=assess(replace(report, cases=cases), whole))
 
@@ -123,9 +123,11 @@ def _verify(options: argparse.Namespace) -> int:
     if objections := list(verifying.objections(report, required_in)):
         _lines([f"{options.report} is rejected:", *(f"  {each}" for each in objections)])
         return 1
-    found = verifying.all_gaps(report, required_in(report.spec_version, report.environment))
+    found = verifying.all_gaps(report, required_in(report))
     gaps = [f"incomplete: {gap.text}" for gap in found]
     verified = f"verified: all {len(report.cases)} cases are there"
+    if added := len(required_today(report).clauses) - len(required_in(report).clauses):
+        verified += f"; release {report.suite_version} had {added} fewer than this one"
     runs = [f"ran {line}" for line in run_lines(report)] or ["the report does not say when it ran"]
     short = unmet(report, wanted)
     _lines([verified, *runs, *overview.profile_lines(report), *wrapped(refusals(report))])

@@ -13,15 +13,21 @@ import pytest
 from fsdp_conformance.harness.cli import LOAD_PLUGINS
 from fsdp_conformance.harness.cli.inner_run import NO_SETTINGS
 from fsdp_conformance.harness.plugin.collection import Collection
-from fsdp_conformance.harness.report.model import Environment, ReportError
+from fsdp_conformance.harness.report.model import Report, ReportError
 from fsdp_conformance.harness.report.selection import Required, Selection
 from fsdp_conformance.harness.spec.clauses import SUITES
 
 _NO_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": ""}
 
 
-def required_in(spec: str, environment: Environment) -> Required:
-    return _collect(spec, tuple(environment.world_sizes), environment.full_product)
+def required_in(report: Report) -> Required:
+    """Those that the report's own release had."""
+    return required_today(report).in_release(report.suite_version)
+
+
+def required_today(report: Report) -> Required:
+    run = report.environment
+    return _collect(report.spec_version, tuple(run.world_sizes), run.full_product, run.extended)
 
 
 class _Catcher:
@@ -43,12 +49,13 @@ class _Catcher:
 
 
 @functools.cache
-def _collect(spec: str, sizes: tuple[int, ...], full_product: bool) -> Required:
+def _collect(spec: str, sizes: tuple[int, ...], full_product: bool, extended: bool) -> Required:
     arguments = [
         *("--pyargs", SUITES, "--collect-only", "-c", os.devnull, "--noconftest"),
         *("-p", "no:cacheprovider", f"--fsdp-world-size={','.join(map(str, sizes))}"),
         f"--fsdp-spec={spec}",
         *["--fsdp-full-product"] * full_product,
+        *["--fsdp-extended"] * extended,
         *LOAD_PLUGINS,
     ]
     catcher, output = _Catcher(), io.StringIO()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import fnmatch
 import sys
 from collections.abc import Generator, Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 import pytest
@@ -14,7 +14,7 @@ from fsdp_conformance.harness.plugin.basics import BASICS, rank_among_basics
 from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.options import MOST_RANKS, Settings
 from fsdp_conformance.harness.report.selection import Selection
-from fsdp_conformance.harness.spec.clauses import catalogue
+from fsdp_conformance.harness.spec.clauses import Clause, catalogue
 
 USAGE_ERROR = "fsdp_usage_error"
 """The key under which an xdist worker hands one to the controller."""
@@ -31,6 +31,7 @@ class Collection:
         self._settings = settings
         self.cases: dict[str, Case] = {}
         self._problems: list[str] = []
+        self._left_out: set[str] = set()
         self.chosen: list[Case] = []
         self.selection = Selection()
 
@@ -49,7 +50,8 @@ class Collection:
             return [node]
         assert node.parent
         spec, mark = self._settings.spec, node.get_closest_marker("fsdp_clause")
-        if mark and not mark.args[0].in_version(spec):
+        if mark and not self._has(mark.args[0]):
+            self._left_out.add(mark.args[0].id)
             return []
         cases = [
             Case.from_parent(node.parent, test=node, size=size, spec=spec)
@@ -60,6 +62,10 @@ class Collection:
             if (first.path, first.nodeid) != (case.path, case.nodeid):
                 self._problems.append(f"{first.nodeid} and {case.nodeid} are both {case.case_id}")
         return cases
+
+    def _has(self, clause: Clause) -> bool:
+        settings = self._settings
+        return bool(clause.in_version(settings.spec)) and (settings.extended or not clause.extended)
 
     def _sizes(self, test: pytest.Function) -> Iterable[int]:
         mark = test.get_closest_marker("fsdp_world_size")
@@ -112,6 +118,8 @@ class Collection:
         return not any(_selects(pattern, case) for case in self.cases.values())
 
     def _no_match(self, pattern: str) -> str:
+        if fnmatch.filter(self._left_out, pattern.partition("[")[0]):
+            return f"--fsdp-clause: {pattern!r} needs --fsdp-extended, or a later --fsdp-spec."
         ids = sorted({case.clause.id for case in self.cases.values() if case.clause})
         areas = sorted({f"{each.partition('.')[0]}.*" for each in ids})
         close = difflib.get_close_matches(pattern, ids + areas, n=1)
@@ -128,11 +136,12 @@ class Collection:
             collected={
                 case.case_id: (clauses.get(case.case_id), case.size) for case in self.cases.values()
             },
-            catalogue=[each.id for each in catalogue(self._settings.spec)]
+            catalogue=[each.id for each in catalogue() if self._has(each)]
             if clauses and not session.testsfailed
             else [],
             broken=bool(session.testsfailed),
             profiles={name: case.profile for name, case in self.cases.items() if case.profile},
+            left_out=sorted(self._left_out),
         )
 
     @pytest.hookimpl(optionalhook=True)
@@ -148,7 +157,9 @@ def _order(case: Case) -> tuple[bool, int, int]:
 
 
 def _selects(pattern: str, case: Case) -> bool:
-    return bool(case.clause and (pattern == case.case_id or fnmatchcase(case.clause.id, pattern)))
+    return bool(
+        case.clause and (pattern == case.case_id or fnmatch.fnmatchcase(case.clause.id, pattern))
+    )
 
 
 def no_implementation(who: str) -> str:

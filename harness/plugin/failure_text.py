@@ -33,6 +33,7 @@ def command_for(case: Case, session: Session) -> str:
     words += [SHARE] if settings.share_devices else []
     words += ["--fsdp-sim-allocator=caching"] if settings.caching_allocator else []
     words += ["--fsdp-full-product"] if settings.full_product else []
+    words += ["--fsdp-extended"] if case.clause and case.clause.extended else []
     words += [f"--fsdp-spec={settings.spec}"] if settings.spec != LATEST else []
     words += [f"--fsdp-seed={settings.seed}"] if settings.seed else []
     return shlex.join(words)

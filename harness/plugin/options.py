@@ -40,6 +40,7 @@ _OPTIONS: dict[str, tuple[str | None, str]] = {
     "seed": ("N", "the base seed (default 0)"),
     "isolate": (None, "start fresh ranks for each case"),
     "full-product": (None, "run every combination of options, not only every pair"),
+    "extended": (None, "also run the slow cases, and those that need other packages"),
     "require-conformant": (None, "exit 0 if the verdict is conformant, and non-zero if not"),
     "require-profile": ("NAME,...", "exit 0 if each of these profiles is met, and non-zero if not"),
     "baseline": ("REPORT", "tell inherited findings from new: a report, or a name such as torch"),
@@ -84,6 +85,7 @@ class Settings:
     seed: int
     isolate: bool
     full_product: bool
+    extended: bool
     require_conformant: bool
     require_profiles: tuple[Profile, ...]
     baseline: tuple[Path, str] | None
@@ -209,6 +211,7 @@ def read_settings(config: pytest.Config) -> Settings:
         seed=_number("--fsdp-seed", seed, int, 0, 2**62, "a whole number, 0 or more"),
         isolate=bool(read.raw("isolate")),
         full_product=bool(read.raw("full-product")),
+        extended=bool(read.raw("extended")),
         require_conformant=bool(read.raw("require-conformant")),
         require_profiles=profiles["require-profile"],
         baseline=(baseline, str(read.text("baseline"))) if baseline else None,

@@ -240,6 +240,7 @@ class Recorder:
             world_sizes=list(self._settings.world_sizes),
             seed=self._settings.seed,
             full_product=self._settings.full_product,
+            extended=self._settings.extended,
             nodes=self._settings.launch.nodes if self._settings.launch else 1,
             shared_devices=hello.target.sharing,
             caching_allocator=hello.target.caching_allocator,

@@ -105,17 +105,18 @@ def unmatched(
 ) -> list[str]:
     """The entries that cover no case, and the patterns that name no clause.
 
-    Whatever may belong to another run is left out: to other files, or to other world sizes.
+    Whatever may belong to another run is left out: to other files, clauses or world sizes.
     """
     cases = [(case, clause, size) for case, (clause, size) in selection.collected.items()]
-    clauses = {*selection.catalogue, *(clause for _, clause, _ in cases if clause)}
+    absent = {*selection.uncollected(), *selection.left_out}
+    clauses = {*selection.catalogue, *absent, *(clause for _, clause, _ in cases if clause)}
     stale = []
     for entry in entries if cases else ():
         globs = [*entry.clause, *entry.case]
         named = {g: fnmatch.filter(clauses, g.partition("[")[0]) for g in globs if "::" not in g}
         if named and not selection.catalogue:
             continue
-        here = not any(set(found) & set(selection.uncollected()) for found in named.values())
+        here = all(map(absent.isdisjoint, named.values()))
         if here and any(map(entry.holds_at, sizes)) and not any(entry.covers(*c) for c in cases):
             unused = globs
         else:

@@ -40,6 +40,7 @@ def _identity(report: Report) -> dict[str, object]:
         "torch": environment.torch,
         "the seed": environment.seed,
         "--fsdp-full-product": environment.full_product,
+        "--fsdp-extended": environment.extended,
     }
 
 
@@ -60,7 +61,7 @@ def merge(named: Mapping[str, Report], required_in: RequiredIn) -> Report:
             f"{', '.join(VERSIONS)}; merge them with release {first.suite_version}"
         )
     for name, report in named.items():
-        for objection in false_cases(report, required_in(first.spec_version, report.environment)):
+        for objection in false_cases(report, required_in(report)):
             raise ReportError(f"{name} is rejected: {objection}")
     settings = [report.environment for report in reports]
     environment = replace(
@@ -77,7 +78,7 @@ def merge(named: Mapping[str, Report], required_in: RequiredIn) -> Report:
         records[case.id] = max(
             both, key=lambda each: (is_decisive(each), _WEIGHT.index(each.status))
         )
-    required = required_in(first.spec_version, environment)
+    required = required_in(replace(first, environment=environment))
     cases = [records[name] for name in _distinct([*required.clauses, *records]) if name in records]
     whole = replace(
         first,

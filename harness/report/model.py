@@ -122,6 +122,7 @@ class Environment:
     ] = False
     auto_device: Annotated[bool, _says("The device was left to `auto`.")] = False
     device_plugin: Annotated[str, _says("The class of a device that is not built in.")] = ""
+    extended: Annotated[bool, _says("The run had the extended clauses too.")] = False
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from fsdp_conformance.harness.report.model import CaseRecord, Finding, ProfileRe
 from fsdp_conformance.harness.report.scopes import SCOPES, most_basic
 from fsdp_conformance.harness.report.selection import Selection
 from fsdp_conformance.harness.report.text import counted
+from fsdp_conformance.harness.report.verdict import is_excused
 from fsdp_conformance.harness.spec.clauses import Level
 from fsdp_conformance.harness.spec.profiles import Profile, ProfileStatus
 from fsdp_conformance.harness.spec.status import FAULTY, UNDECIDED, Status
@@ -98,6 +99,7 @@ def _why_incomplete(
         return f"{len(absent)} of its {len(wanted)} cases did not run"
     if max(report.environment.world_sizes) < 2:
         return "no world size of 2 or more"
+    cases = [case for case in cases if not is_excused(case, report.environment.world_sizes)]
     # Any of these could have been a wrong result, so not even a recommended one is passed over.
     for status in (*sorted(UNDECIDED), Status.UNSUPPORTED):
         if count := sum(case.status == status for case in cases):

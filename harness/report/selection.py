@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from fsdp_conformance.harness.report.model import Environment
+from fsdp_conformance.harness.report.model import Report
 from fsdp_conformance.harness.spec.clauses import Clause
 from fsdp_conformance.harness.spec.profiles import Profile
+from fsdp_conformance.harness.spec.versions import is_in_release
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Selection:
     """Some file could not be collected, so `catalogue` is empty too."""
     profiles: dict[str, Profile] = field(default_factory=dict)
     """By case id, for those of `collected` that count against one."""
+    left_out: list[str] = field(default_factory=list)
+    """The clauses that only a later specification has, or only an extended run."""
 
     def uncollected(self) -> list[str]:
         seen = {clause for clause, _ in self.collected.values()}
@@ -39,6 +42,17 @@ class Required:
     def having(self, ids: Sequence[str]) -> Selection:
         return replace(self.selection, chosen=list(ids))
 
+    def in_release(self, release: str) -> Required:
+        """Without the clauses of later revisions."""
+        kept = {n: each for n, each in self.clauses.items() if is_in_release(each.since, release)}
+        whole = self.selection
+        selection = Selection(
+            collected={name: whole.collected[name] for name in kept},
+            catalogue=list(dict.fromkeys(each.id for each in kept.values())),
+            profiles={name: each for name, each in whole.profiles.items() if name in kept},
+        )
+        return Required(kept, selection)
 
-RequiredIn = Callable[[str, Environment], Required]
-"""By the specification's version. Finding them takes a pytest session, which the caller runs."""
+
+RequiredIn = Callable[[Report], Required]
+"""Those of a run like the report's. Finding them takes a pytest session, which the caller runs."""

@@ -123,6 +123,7 @@ def _profile(name: Profile) -> str:
 def _clause(clause: Clause, version: str) -> str:
     needs = f"; needs {', '.join(f'`{each}`' for each in clause.needs)}" if clause.needs else ""
     needs += f"; since {clause.since}" * (clause.since != FIRST)
+    needs += "; only under `--fsdp-extended`" * clause.extended
     earlier = [(v, level) for v, level in clause.earlier_levels.items() if is_before(v, version)]
     needs += "".join(f"; {level} in {each}" for each, level in earlier)
     note = f"\nNote: {clause.note}\n" if clause.note else ""

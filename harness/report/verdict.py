@@ -16,6 +16,13 @@ _UNDECIDED = {
     Status.ERROR: "ended in an error of the harness or the test",
 }
 
+ENOUGH_DEVICES = 4
+
+
+def is_excused(case: CaseRecord, world_sizes: Sequence[int]) -> bool:
+    """Whether it could not run on more ranks than a complete run needs, or than were asked for."""
+    return case.status == Status.NOT_RUN and case.world_size > max(ENOUGH_DEVICES, *world_sizes)
+
 
 def _required(cases: Sequence[CaseRecord]) -> list[CaseRecord]:
     return [case for case in cases if case.level in (Level.CORE, Level.OPTIONAL)]
@@ -43,7 +50,7 @@ def gaps(
         found.append(Gap(GapKind.ACCIDENT, f"the run stopped before {len(unreached)} of its cases"))
     if max(world_sizes) < 2:
         found.append(Gap(GapKind.ONE_RANK, "no world size of 2 or more was asked for"))
-    counts = Counter(case.status for case in _required(cases))
+    counts = Counter(case.status for case in _required(cases) if not is_excused(case, world_sizes))
     return found + [
         Gap(GapKind.UNDECIDED, f"{count} required case{'s' * (count > 1)} {what}")
         for status, what in _UNDECIDED.items()

@@ -28,7 +28,7 @@ def objections(report: Report, required_in: RequiredIn) -> Iterator[str]:
             f"{', '.join(VERSIONS)}; verify it with release {report.suite_version}"
         )
         return
-    required = required_in(report.spec_version, report.environment)
+    required = required_in(report)
     present = {case.id for case in report.cases}
     yield from _named("missing", (name for name in required.clauses if name not in present))
     yield from false_cases(report, required)

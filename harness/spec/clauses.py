@@ -16,7 +16,14 @@ import pytest
 
 from fsdp_conformance.harness.spec.effects import Effect
 from fsdp_conformance.harness.spec.profiles import Profile
-from fsdp_conformance.harness.spec.versions import FIRST, LATEST, VERSIONS, is_before
+from fsdp_conformance.harness.spec.versions import (
+    FIRST,
+    LATEST,
+    REVISIONS,
+    VERSIONS,
+    is_before,
+    version_of,
+)
 from fsdp_conformance.harness.spec.warning_filters import without_errors
 
 SUITES = "fsdp_conformance.suites"
@@ -29,6 +36,13 @@ AREAS = {
     "sync": "Starting all ranks from rank 0's state.",
     "precision": "Computing in less than full precision.",
     "train": "Outputs, gradients and weights over several steps.",
+    "call": "What goes into a unit and comes out of it, and the ways to call and differentiate it.",
+    "module": "What modules hold, and what is done to them once they are sharded.",
+    "optim": "torch's optimizers, and what users do to gradients and weights around a step.",
+    "finetune": "Frozen weights beside trainable ones. *LoRA* is a small decoder whose own weights "
+    "are frozen, with a trainable update of low rank beside some of them.",
+    "scale": "Large units, many units, long runs and more ranks. Nothing in these clauses is "
+    "rounded, so every comparison is exact.",
     "accumulate": "Several backward passes before one step.",
     "clip": "Clipping by the norm of all gradients.",
     "state": "Saving and loading the model and its optimizer.",
@@ -52,7 +66,10 @@ AREAS = {
 """In the specification's order."""
 
 _DEFAULTS = {
-    **dict.fromkeys(["train", "accumulate", "stream"], (Profile.TRAINING, Effect.WRONG_RESULT)),
+    **dict.fromkeys(
+        ["train", "call", "module", "optim", "scale", "accumulate", "stream"],
+        (Profile.TRAINING, Effect.WRONG_RESULT),
+    ),
     **dict.fromkeys(["memory", "comm"], (Profile.MEMORY, Effect.WASTE)),
     **dict.fromkeys(["sync", "clip"], (Profile.WRAPPER_API, Effect.WRONG_RESULT)),
     **dict.fromkeys(
@@ -61,6 +78,7 @@ _DEFAULTS = {
     "wrap": (Profile.TRAINING, Effect.INTERFACE),
     "precision": (Profile.MIXED_PRECISION, Effect.WRONG_RESULT),
     "state": (Profile.CHECKPOINTING, Effect.INTERFACE),
+    "finetune": (Profile.FINE_TUNING, Effect.WRONG_RESULT),
     "init": (Profile.META_INIT, Effect.WRONG_RESULT),
     "hybrid": (Profile.HYBRID, Effect.WRONG_RESULT),
 }
@@ -98,10 +116,11 @@ class Clause:
     effect: Effect = Effect.WRONG_RESULT
     since: str = FIRST
     earlier_levels: Mapping[str, Level] = field(default_factory=dict)
+    extended: bool = False
 
     def in_version(self, version: str) -> Clause | None:
         """The clause as that specification has it, if it does."""
-        if is_before(version, self.since):
+        if is_before(version, version_of(self.since)):
             return None
         levels = [self.earlier_levels.get(each) for each in VERSIONS[VERSIONS.index(version) :]]
         return replace(self, level=next(filter(None, levels), self.level))
@@ -117,18 +136,21 @@ def clause(
     effect: Effect | None = None,
     since: str = FIRST,
     earlier_levels: Mapping[str, Level] | None = None,
+    extended: bool = False,
 ) -> Callable[[Test], Test]:
     """Make a test the check of clause `id`, whose text is the test's docstring.
 
     `uses` has the capabilities that a case asks for beside `needs` and its options, or is a
     function of its parameters that gives them. `profile` is what the clause is about, and `effect`
     what it means if one of its own assertions fails; both default to its area's. `since` is the
-    specification that brought it, and `earlier_levels` has a level up to each earlier one.
+    specification or revision that brought it, and `earlier_levels` has a level up to each earlier
+    specification. An `extended` clause is slow or needs other packages, and runs only under
+    `--fsdp-extended`.
     """
     needed, earlier = tuple(needs), earlier_levels or {}
     usual = _DEFAULTS.get(id.partition(".")[0], (None, Effect.WRONG_RESULT))
-    if unknown := sorted({since, *earlier}.difference(VERSIONS)):
-        raise ValueError(f"{id} names the specification {unknown[0]!r}; known are {VERSIONS}")
+    if unknown := sorted({since}.difference(REVISIONS) | set(earlier).difference(VERSIONS)):
+        raise ValueError(f"{id} names the specification {unknown[0]!r}; known are {REVISIONS}")
     if not re.fullmatch(r"[a-z][a-z0-9_]*\.[a-z0-9_]+", id):
         raise ValueError(f"a clause id looks like 'area.some_name', not {id!r}")
     if level == Level.CORE and needed:
@@ -145,6 +167,7 @@ def clause(
             effect=effect or usual[1],
             since=since,
             earlier_levels=earlier,
+            extended=extended,
         )
         return cast(Test, pytest.mark.fsdp_clause(made)(test))
 

@@ -2,8 +2,24 @@
 
 from __future__ import annotations
 
+from packaging.version import InvalidVersion, Version
+
 VERSIONS = ("0.1", "0.2")
 FIRST, LATEST = VERSIONS[0], VERSIONS[-1]
+REVISIONS = (*VERSIONS, "0.2.1")
+"""A revision adds clauses to a version. It has the number of the release that brought them."""
+
+
+def version_of(revision: str) -> str:
+    return ".".join(revision.split(".")[:2])
+
+
+def is_in_release(revision: str, release: str) -> bool:
+    """Whether a release of the suite had a revision. One without a number is taken for this one."""
+    try:
+        return revision in VERSIONS or Version(revision) <= Version(release)
+    except InvalidVersion:
+        return True
 
 
 def is_before(version: str, other: str) -> bool:

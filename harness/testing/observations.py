@@ -16,7 +16,13 @@ from fsdp_conformance.harness.adapter.recipe import Recipe
 from fsdp_conformance.harness.spec.circumstances import Circumstance
 
 Listener = Callable[[list[Circumstance], list[str]], None]
-_LOADS = ("load_state_dict", "load_from_rank0", "load_optimizer_state", "load_shards")
+_LOADS = (
+    "load_state_dict",
+    "load_from_rank0",
+    "load_optimizer_state",
+    "load_shards",
+    "load_partial_state",
+)
 
 
 class Observations:

@@ -42,7 +42,9 @@ class ReferenceModel:
         self._float64 = float64
         self._precision = (None if float64 else recipe.options.precision) or Precision()
         self.device = torch.device("cpu") if float64 else recipe.device
-        self.model = recipe.model().to(self.device, torch.float64 if float64 else None)
+        self.model = recipe.model().to(self.device)
+        if float64:
+            self.model.double()
         join_batch_norms(self.model, total)
         self._working = dict(self.model.named_parameters())
         self.masters = {
@@ -76,7 +78,8 @@ class ReferenceModel:
             if isinstance(module, _BatchNorm) or self._recipe.ignores(path):
                 continue
             for weight in module.parameters(recurse=False):
-                weight.data = weight.data.to(self._precision.param or weight.dtype)
+                if weight.is_floating_point():
+                    weight.data = weight.data.to(self._precision.param or weight.dtype)
             for buffer in module.buffers(recurse=False):
                 if buffer.is_floating_point():
                     buffer.data = buffer.data.to(self._precision.buffer or buffer.dtype)
@@ -119,7 +122,8 @@ class ReferenceModel:
         sizes = [self._working[name].numel() for name in self._managed]
         reduced = {}
         for ranks in set(self._managed.values()):
-            joined = by_rank[list(ranks)].sum(0) / (1 if self._sums else len(ranks))
+            divisor = self._recipe.options.gradient_divisor or (1 if self._sums else len(ranks))
+            joined = by_rank[list(ranks)].sum(0) / divisor
             used, magnitudes, *pieces = joined.split([len(sizes), len(sizes), *sizes])
             reduced[ranks] = list(zip(used.tolist(), magnitudes.tolist(), pieces, strict=True))
         terms = {}

@@ -16,6 +16,8 @@ LOOSEST = 0.25
 
 
 def magnitude(tensor: Tensor) -> float:
+    if not tensor.is_floating_point():
+        tensor = tensor.double()
     return float(torch.linalg.vector_norm(tensor.detach(), torch.inf)) if tensor.numel() else 0.0
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -105,12 +107,30 @@ class Trial:
     def forward(self, *args: Any, **kwargs: Any) -> Pass:
         """Call the models, on the next batch unless given CPU inputs, and compare the outputs."""
         __tracebackhide__ = True
+        return self.call_each(self._forwards(), *args, **kwargs)
+
+    def call(self, use: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Pass:
+        """Like `forward`, but the outputs are those of `use(model, *inputs)`."""
+        __tracebackhide__ = True
+        return self.call_each([partial(use, each) for each in self._forwards()], *args, **kwargs)
+
+    def call_method(self, path: str, /, *args: Any, **kwargs: Any) -> Pass:
+        """Like `forward`, through one of the recipe's `methods`."""
+        __tracebackhide__ = True
+        plain = [attrgetter(path)(each.model) for each in self._models]
+        return self.call_each([partial(self.sharded.call_method, path), *plain], *args, **kwargs)
+
+    def _forwards(self) -> list[Callable[..., Any]]:
+        return [self.sharded.forward, self.reference.model, self.baseline.model]
+
+    def call_each(self, calls: Sequence[Callable[..., Any]], /, *args: Any, **kwargs: Any) -> Pass:
+        """Like `forward`, with a function for each of the library, the reference and baseline."""
+        __tracebackhide__ = True
         self._forbid_early_step()
         self._note({Circumstance.EVALUATION: not torch.is_grad_enabled()})
         given = map_tensors((args or (() if kwargs else self.batch()), kwargs), self._lower)
         inputs = [model.place(given) for model in (self.baseline, *self._models)]
         fed = [map_tensors(inputs[0], self.feed), *inputs[1:]]
-        calls: list[Any] = [self.sharded.forward, self.reference.model, self.baseline.model]
         outputs = [call(*a, **k) for call, (a, k) in zip(calls, fed, strict=True)]
         self.check(outputs, "output")
         return Pass(inputs, outputs)
@@ -149,6 +169,10 @@ class Trial:
 
     def step(self) -> None:
         self.sharded.step()
+        self.step_reference()
+
+    def step_reference(self) -> None:
+        """The plain models' step alone, for a library that has taken its own."""
         before = {name: each.detach().clone() for name, each in self.reference.masters.items()}
         for model in self._models:
             model.step()
@@ -162,6 +186,10 @@ class Trial:
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._forbid_early_step()
         self.sharded.zero_grad(set_to_none)
+        self.zero_reference(set_to_none)
+
+    def zero_reference(self, set_to_none: bool = True) -> None:
+        """The plain models' `zero_grad` alone."""
         for model in self._models:
             model.zero_grad(set_to_none)
 
@@ -195,9 +223,13 @@ class Trial:
     def autocast(self, dtype: torch.dtype) -> Iterator[None]:
         """`torch.autocast`, which leaves float64 alone. Tolerances then allow for `dtype`."""
         self._world.require(Capability.AUTOCAST)
-        self._eps = max(self._eps, torch.finfo(dtype).eps)
+        self.computes_in(dtype)
         with torch.autocast(self.recipe.device.type, dtype):
             yield
+
+    def computes_in(self, dtype: torch.dtype) -> None:
+        """Say that the model or its optimizer uses a dtype that the recipe does not name."""
+        self._eps = max(self._eps, torch.finfo(dtype).eps)
 
     def set_mode(self, training: bool) -> None:
         self.sharded.train(training)
@@ -252,8 +284,8 @@ class Trial:
         scales = {name: magnitude(value.double()) for name, value in reference.items()}
         self._compare(actual, reference, self._allowed(reference, baseline, scales), what)
 
-    def check_grads(self) -> None:
-        """Compare the gradients. A missing gradient and one of zeros count as the same."""
+    def check_grads(self, grads: Mapping[str, Tensor] | None = None) -> None:
+        """Compare the library's `full_grads`, or `grads`. A missing one counts as zeros."""
         __tracebackhide__ = True
         derived = self.sharded if isinstance(self.sharded, GradsFromStep) else None
         if derived and derived.rate is None:
@@ -264,7 +296,8 @@ class Trial:
             for name in allowed:
                 allowed[name] += 2 * SINGLE * magnitude(state[name]) / derived.rate
         actual = {name: torch.zeros(grad.shape) for name, grad in reference.items()}
-        for name, grad in self._unscaled(self.sharded.full_grads()).items():
+        found = self.sharded.full_grads() if grads is None else dict(grads)
+        for name, grad in self._unscaled(found).items():
             if name in reference or name not in state:
                 actual[name] = grad
         self._compare(actual, reference, allowed, "gradients")

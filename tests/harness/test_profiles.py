@@ -42,7 +42,7 @@ def report(faults=None, lacking=(), refused=(), spec="0.2"):
     made = replace(
         whole, spec_version=spec, implementation=library, cases=[*map(outcome, whole.cases)]
     )
-    selection = required_in("0.2", whole.environment).having([case.id for case in whole.cases])
+    selection = required_in(whole).having([case.id for case in whole.cases])
     return judged(made, selection, gaps_of(made, selection))
 
 

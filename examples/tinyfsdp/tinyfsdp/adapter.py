@@ -69,6 +69,7 @@ class TinyAdapter(Adapter):
         {
             Capability.LOCAL_PARAMETERS,
             Capability.FREES_ROOT,
+            Capability.ROOT_MODULE,
             Capability.SUBGROUP,
             Capability.MESH,
             Capability.UNIT_PARAMETER_GROUPS,
@@ -97,6 +98,7 @@ class TinyAdapter(Adapter):
         Situation.SUMMON_IN_BACKWARD: Wording(RuntimeError, "cannot summon during"),
         Situation.TIED_ACROSS_UNITS: Wording(ValueError, "tied across units"),
         Situation.MIXED_DTYPES: Wording(ValueError, "must have one dtype"),
+        Situation.COPY: Wording(RuntimeError, "cannot be copied"),
         Situation.STATE_MISMATCH: Wording(RuntimeError, r"Error\(s\) in loading state_dict"),
     }
 

@@ -66,7 +66,7 @@ class ShardedModel:
         for unit in self.units.values():
             wholes.update(zip(unit.shards, unit.join(unit.shards), strict=True))
         state = self.module.state_dict(keep_vars=True)
-        return {name: wholes.get(value, value) for name, value in state.items()}
+        return state | {n: wholes[v] for n, v in state.items() if isinstance(v, nn.Parameter)}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         slots = {slot.shard: (unit, slot) for unit in self.units.values() for slot in unit.slots}

@@ -6,20 +6,33 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    def visit(leaf: Any) -> Any:
-        if dataclasses.is_dataclass(type(leaf)):
-            leaf = copy.copy(leaf)
-            vars(leaf).update(map_tensors(vars(leaf), change))
-        return change(leaf) if isinstance(leaf, Tensor) else leaf
-
-    return tree_map(visit, value)
+    """A container is copied only if a tensor in it changes, so writes to others show."""
+    if isinstance(value, Tensor):
+        return change(value)
+    is_record = dataclasses.is_dataclass(type(value))
+    items = vars(value) if is_record else value
+    if not isinstance(items, dict | list | tuple):
+        return value
+    old = items if isinstance(items, dict) else dict(enumerate(items))
+    new = {key: map_tensors(item, change) for key, item in old.items()}
+    if all(new[key] is item for key, item in old.items()):
+        return value
+    if not isinstance(items, dict):
+        return getattr(value, "_make", type(value))(new.values())
+    value = copy.copy(value)
+    (vars(value) if is_record else value).update(new)
+    return value
 
 
 def differentiable(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    map_tensors(value, found.append)
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, note)
     return [tensor for tensor in found if tensor.requires_grad]

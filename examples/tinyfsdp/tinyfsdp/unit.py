@@ -6,6 +6,7 @@ any time. While a unit is whole, plain attributes of the same names hide them fr
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -65,9 +66,16 @@ class Unit:
         shared.taken.add(id(shard))
         for owner, name in places:
             owner.register_parameter(name, shard)
-        padded = mine.new_empty(len(mine) * shared.group.size(), dtype=shared.param_dtype)
+        return Slot(shard, whole.shape, self._room_for(mine), places)
+
+    def _room_for(self, shard: Tensor) -> Tensor:
+        shared = self.shared
+        padded = shard.new_empty(len(shard) * shared.group.size(), dtype=shared.param_dtype)
         padded.untyped_storage().resize_(0)
-        return Slot(shard, whole.shape, padded, places)
+        return padded
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise RuntimeError("a sharded model cannot be copied")
 
     def cut(self, whole: Tensor) -> Tensor:
         """This rank's shard of `whole`."""
@@ -100,6 +108,9 @@ class Unit:
         if shared.holds == 0:
             # Shards change only between passes. Within one, a gather need not wait for compute.
             streams.gather.wait_stream(streams.compute)
+        for slot in self.slots:
+            if slot.padded.dtype != (shared.param_dtype or slot.shard.dtype):  # As after `float()`.
+                slot.padded = self._room_for(slot.shard)
         if self._holds == 0 and self.slots:
             self._gather()
         shared.holds += 1

@@ -1,0 +1,56 @@
+"""Count the bytes in tensors on the host, pinned or not."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class HostMeter(TorchDispatchMode):
+    """A context that reads like a `Meter`. The host's allocator keeps no count, so this follows
+    each CPU tensor that an operator makes in it. What is allocated around torch is missed."""
+
+    workspace = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._peak = 0
+
+    def __torch_dispatch__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if not {Tensor, FakeTensor}.issuperset(types):
+            return NotImplemented  # A subclass comes back here with the tensors that it wraps.
+        result = func(*args, **kwargs or {})
+        if made := _on_host(result) - _on_host((args, kwargs)):
+            self._storages |= made
+            self._peak = max(self._peak, self.held())
+        return result
+
+    def held(self) -> int:
+        return sum(each.nbytes() for each in self._storages)
+
+    def peak(self) -> int:
+        """The most that was held since the last call."""
+        peak, self._peak = self._peak, self.held()
+        return max(peak, self._peak)
+
+
+def _on_host(value: Any) -> set[torch.UntypedStorage]:
+    return {
+        each.untyped_storage()
+        for each in tree_leaves(value)
+        if isinstance(each, Tensor) and not isinstance(each, FakeTensor) and each.is_cpu
+    }

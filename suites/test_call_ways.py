@@ -1,0 +1,174 @@
+"""call: other ways into a model than its root's forward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_conformance.harness import (
+    Capability,
+    Effect,
+    Level,
+    Pass,
+    Profile,
+    Situation,
+    Trial,
+    World,
+    clause,
+)
+from fsdp_conformance.models.decoder import Decoder, decode
+from fsdp_conformance.models.scripted import Caller, Script
+from fsdp_conformance.suites._cases import Arguments, cases, each_casting, each_storage
+from fsdp_conformance.suites._training import train_by
+
+
+def generate_between_steps(trial: Trial, generate: Script) -> None:
+    __tracebackhide__ = True
+    for _ in range(2):
+        trial.set_mode(False)
+        generate()
+        trial.set_mode(True)
+        train_by(trial, trial.forward, 1)
+
+
+@clause("call.generation", Level.OPTIONAL, since="0.2.1")
+@each_storage
+def test_generation(fsdp_world: World, options: Arguments) -> None:
+    """A decoder that is called for one word at a time, with a cache of keys and values, must give
+    the plain model's logits before and between steps, and must train on."""
+    trial = fsdp_world.trial(fsdp_world.recipe(Decoder, Decoder.UNITS, **options))
+    generate_between_steps(trial, lambda: trial.call(decode))
+
+
+@clause("call.generation_method", Level.OPTIONAL, needs=[Capability.FORWARD_METHODS], since="0.2.1")
+@each_storage
+def test_generation_method(fsdp_world: World, options: Arguments) -> None:
+    """A method that is registered as a forward must be able to call its own module, as `generate`
+    does."""
+    recipe = fsdp_world.recipe(Decoder, Decoder.UNITS, methods=("generate",), **options)
+    trial = fsdp_world.trial(recipe)
+    generate_between_steps(trial, lambda: trial.call_method("generate"))
+
+
+@clause(
+    "call.generation_in_summon",
+    Level.RECOMMENDED,
+    needs=[Capability.SUMMON, Capability.SUMMON_NON_RECURSIVE],
+    since="0.2.1",
+)
+def test_generation_in_summon(fsdp_world: World) -> None:
+    """While the root alone is summoned, a method of the plain model should be able to call it and
+    its units without gradients, once the root has run."""
+    trial = fsdp_world.trial(fsdp_world.recipe(Decoder, Decoder.UNITS))
+    models: list[Any] = [trial.model, trial.reference.model, trial.baseline.model]
+    trial.train(1)
+
+    def generate() -> None:
+        with fsdp_world.summon(trial.sharded, recurse=False):
+            trial.call_each([model.generate for model in models])
+
+    generate_between_steps(trial, generate)
+
+
+@clause("call.methods", Level.OPTIONAL, needs=[Capability.FORWARD_METHODS], since="0.2.1")
+@each_storage
+def test_methods(fsdp_world: World, options: Arguments) -> None:
+    """Training through a method that is registered as a forward, of the root or of an inner unit,
+    must be right, also in turn with `forward`."""
+
+    def root(module: Any, x: Tensor) -> Any:
+        return module.b(module.a.again(module.layer(x)))
+
+    def build() -> Caller:
+        model = Caller(root)
+        vars(model.a)["again"] = model.a.layer
+        return model
+
+    recipe = fsdp_world.recipe(build, Caller.UNITS, methods=("encode", "a.again"), **options)
+    trial = fsdp_world.trial(recipe)
+
+    for forward in (partial(trial.call_method, "encode"), trial.forward) * 2:
+        train_by(trial, forward, 1)
+
+
+@clause("call.outside_unit", Level.RECOMMENDED, profile=Profile.IRREGULAR, since="0.2.1")
+@cases("calls", never=False, before=True)
+def test_outside_unit(fsdp_world: World, calls: bool) -> None:
+    """When a parent reads a parameter of a unit, after calling it or without ever doing so, that
+    should give the whole parameter and its gradient, or be refused."""
+
+    def root(module: Any, x: Tensor) -> Any:
+        y = module.a(module.layer(x))
+        return (module.b(y) if calls else y) + module.b.weight.sum()
+
+    with fsdp_world.may_refuse(Situation.OUTSIDE_UNIT):
+        fsdp_world.trial(fsdp_world.recipe(lambda: Caller(root), Caller.UNITS)).train(2)
+
+
+def in_pieces(trial: Trial) -> Pass:
+    """The root, and then its unit `b` on each row of the result, as a loss in chunks does."""
+
+    def call(model: Any, x: Tensor) -> Tensor:
+        return torch.cat([model.b(row) for row in model(x).split(1)])
+
+    return trial.call_each([partial(call, model) for model in _roots(trial)])
+
+
+def _roots(trial: Trial) -> Sequence[Any]:
+    return [trial.sharded.root_module(), trial.reference.model, trial.baseline.model]
+
+
+def without_b(module: Any, x: Tensor) -> Any:
+    return module.a(module.layer(x))
+
+
+@clause("call.inner_unit", Level.RECOMMENDED, needs=[Capability.ROOT_MODULE], since="0.2.1")
+@each_casting
+@cases("when", after_root="after", before_root="before", at_the_start="first")
+def test_inner_unit(fsdp_world: World, when: str, options: Arguments) -> None:
+    """An inner unit that is called from outside the root, after it as a head is or before it as an
+    embedding is, should train correctly, or be refused."""
+    world = fsdp_world
+    trial = world.trial(world.recipe(lambda: Caller(without_b), Caller.UNITS, **options))
+
+    def before_root() -> Pass:
+        return trial.call_each([lambda x, m=model: m(m.b(x)) for model in _roots(trial)])
+
+    with world.may_refuse(Situation.INNER_UNIT_CALLED):
+        if when == "before":
+            train_by(trial, partial(in_pieces, trial), 1)
+        train_by(trial, partial(in_pieces, trial) if when == "after" else before_root)
+
+
+@clause(
+    "wrap.joined_units",
+    Level.OPTIONAL,
+    needs=[Capability.JOINED_UNITS],
+    uses=[Capability.ROOT_MODULE],
+    effect=Effect.WRONG_RESULT,
+    since="0.2.1",
+)
+@each_storage
+@cases("use", in_order="ab", reversed="ba", tied="tied", one="a", one_later="later")
+def test_joined_units(fsdp_world: World, use: str, options: Arguments) -> None:
+    """Modules that are joined into one unit must train correctly: in either order, with a weight
+    that is tied between them, and where the root's forward leaves one out, for good or for the
+    caller to run on pieces of its result."""
+    fsdp_world.require(Capability.ROOT_MODULE)
+
+    def build() -> Caller:
+        model = (
+            Caller()
+            if use in ("ab", "tied")
+            else Caller(Caller.encode if use == "ba" else without_b)
+        )
+        if use == "tied":
+            model.b.weight = model.a.weight
+        return model
+
+    trial = fsdp_world.trial(fsdp_world.recipe(build, Caller.UNITS, joined=Caller.UNITS, **options))
+    train_by(trial, partial(in_pieces, trial) if use == "later" else trial.forward)

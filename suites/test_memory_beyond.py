@@ -1,0 +1,228 @@
+"""memory: the host's, and the peaks of what is done besides training."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fsdp_conformance.harness import (
+    Capability,
+    HostMeter,
+    Level,
+    Meter,
+    Sharded,
+    Situation,
+    Strategy,
+    World,
+    adam,
+    clause,
+    min_world_size,
+    world_size,
+)
+from fsdp_conformance.models.stack import Stack
+from fsdp_conformance.suites._bounds import DEPTHS, Sizes
+from fsdp_conformance.suites._cases import LOW, Arguments, cases, total, when
+from fsdp_conformance.suites._footprint import Phase, assert_within, read_steps, sizes_on
+from fsdp_conformance.suites._saving import SHARDED
+
+pytestmark = min_world_size(2)
+
+
+def stack(world: World, depth: int, sizes: Sizes, **more: Any) -> Sharded:
+    return world.shard(world.recipe(lambda: Stack(depth, sizes.width), Stack.units(depth), **more))
+
+
+def ones(world: World, sizes: Sizes, **more: Any) -> torch.Tensor:
+    dtype = more["precision"].param if "precision" in more else None
+    return torch.ones(1, sizes.width, device=world.device, dtype=dtype)
+
+
+def assert_host_holds(world: World, shares: float, **more: Any) -> None:
+    """After a step, and after the gradients are dropped."""
+    __tracebackhide__ = True
+    world.require_accelerator("telling the host's memory from the device's")
+    sizes, held = sizes_on(world), []
+    for depth in DEPTHS:
+        with HostMeter() as meter:
+            model = stack(world, depth, sizes, **more)
+            gc.collect()
+            readings = read_steps(meter, model, ones(world, sizes))
+        held.append(max(readings[Phase.AFTER_STEP], readings[Phase.WITHOUT_GRADIENTS]))
+    assert_within(
+        sizes,
+        "after a step, on the host",
+        held,
+        sizes.layer(shares),
+        sizes.spare(False),
+        place="host",
+    )
+
+
+@clause("memory.host", Level.CORE, since="0.2.1")
+def test_host(fsdp_world: World) -> None:
+    """Without offload, a rank's host must keep nothing that grows with the model, pinned or not: not
+    the plain model that it was built from either."""
+    assert_host_holds(fsdp_world, 0, optimizer=adam)
+
+
+@clause("memory.host_offload", Level.OPTIONAL, needs=[Capability.CPU_OFFLOAD], since="0.2.1")
+@world_size(4)
+def test_host_offload(fsdp_world: World) -> None:
+    """Under offload, a rank's host must hold no more than its shares of the parameters and of the
+    gradients, and one more copy of each for transfers."""
+    assert_host_holds(fsdp_world, 4, cpu_offload=True)
+
+
+def _train(model: Sharded, x: torch.Tensor, sync: bool = True) -> None:
+    with nullcontext() if sync else model.no_sync():
+        model.backward(total(model.forward(x)))
+    model.backward(total(model.forward(x)))
+    model.step()
+    model.zero_grad()
+
+
+@torch.no_grad()
+def _evaluate(model: Sharded, x: torch.Tensor) -> None:
+    model.forward(x)
+
+
+def _drop_forward(model: Sharded, x: torch.Tensor) -> None:
+    model.forward(x)
+
+
+ROUNDS: dict[str, tuple[Callable[[Sharded, torch.Tensor], None], Arguments]] = {
+    "plain": (_train, {}),
+    "no_sync": (lambda model, x: _train(model, x, sync=False), {}),
+    "evaluation": (_evaluate, {}),
+    "dropped_forward": (_drop_forward, {}),
+    "bf16": (_train, {"precision": LOW}),
+    "offload": (_train, {"cpu_offload": True}),
+    "grad_op": (_train, {"strategy": Strategy.GRAD_OP}),
+    "hybrid": (_train, {"replicas": 1}),
+}
+
+
+@clause(
+    "memory.no_leaks",
+    Level.OPTIONAL,
+    uses=when(Capability.NO_SYNC, round=ROUNDS["no_sync"]),
+    since="0.2.1",
+)
+@cases("round", **ROUNDS)
+def test_no_leaks(fsdp_world: World, round: tuple[Callable[..., None], Arguments]) -> None:
+    """Neither the device nor the host may hold more from one round to the next, without the garbage
+    collector's help: in training under any option, in evaluation, or over forwards whose results are
+    dropped."""
+    world, sizes, (act, options) = fsdp_world, sizes_on(fsdp_world), round
+    world.require(*[Capability.NO_SYNC] * (round is ROUNDS["no_sync"]))
+    x, device, held = ones(world, sizes, **options), Meter(world.device), []
+    with HostMeter() as host:
+        model = stack(world, 3, sizes, **options)
+        for _ in range(2):
+            for _ in range(3):
+                act(model, x)
+            held.append({"device": device.held(), "host": host.held()})
+
+    grown = {
+        place: late - held[0][place] for place, late in held[1].items() if late > held[0][place]
+    }
+    assert not grown, f"over three rounds, these grew by so many bytes: {grown}"
+
+
+def assert_peak_rises(world: World, what: str, shares: float, ready: Any, **more: Any) -> None:
+    """`ready` gives what to measure. It takes a stack that has had a step under Adam, and what
+    builds a plain state for it."""
+    __tracebackhide__ = True
+    sizes, rises = sizes_on(world), []
+    for depth in DEPTHS:
+        meter = Meter(world.device)
+        model = stack(world, depth, sizes, optimizer=adam, **more)
+        read_steps(meter, model, ones(world, sizes), steps=1)
+        act = ready(model, lambda depth=depth: Stack(depth, sizes.width).state_dict())
+        before = meter.held()
+        meter.peak()
+        act()
+        rises.append(meter.peak() - before)
+    assert_within(sizes, f"the peak of {what}", rises, sizes.layer(shares), sizes.spare(True))
+
+
+@clause("memory.loading", Level.RECOMMENDED, since="0.2.1")
+@cases("capability", everywhere=Capability.LOAD_STATE_DICT, from_rank0=Capability.BROADCAST_LOAD)
+def test_loading(fsdp_world: World, capability: Capability) -> None:
+    """While a whole state is loaded from the host, the device should hold only a few units more than
+    before, however deep the model is."""
+    world = fsdp_world
+    world.require(capability)
+
+    def ready(model: Sharded, plain: Callable[[], dict[str, Any]]) -> Callable[[], None]:
+        if capability == Capability.LOAD_STATE_DICT:
+            return lambda: model.load_state_dict(plain())
+        return lambda: model.load_from_rank0({} if world.rank else plain())
+
+    assert_peak_rises(world, "loading", 0, ready)
+
+
+@clause("memory.rank0_state", Level.OPTIONAL, needs=[Capability.RANK0_STATE_DICT], since="0.2.1")
+def test_rank0_state(fsdp_world: World) -> None:
+    """While rank 0 takes the whole state to its host, no device may hold more than a few units
+    besides its shards, and nor may another rank's host."""
+    world, peaks = fsdp_world, []
+
+    def ready(model: Sharded, _: object) -> Callable[[], None]:
+        def save() -> None:
+            with HostMeter() as host:
+                model.rank0_state_dict()
+            peaks.append(host.peak() if world.rank else 0)
+
+        return save
+
+    assert_peak_rises(world, "saving", 0, ready, rank0_state=True)
+    sizes = sizes_on(world)
+    assert_within(sizes, "the host's peak", peaks, sizes.layer(0), sizes.spare(True), place="host")
+
+
+@clause("memory.sharded_checkpoint", Level.OPTIONAL, needs=SHARDED.needs, since="0.2.1")
+@world_size(4)
+@cases("loads", saving=False, loading=True)
+def test_sharded_checkpoint(fsdp_world: World, tmp_path: Path, loads: bool) -> None:
+    """While a sharded checkpoint is saved or loaded, the device may hold a second copy of the rank's
+    shards and moments, and a few units, but nothing whole that grows with the model."""
+    folders = (tmp_path / str(depth) for depth in DEPTHS)
+
+    def ready(model: Sharded, _: object) -> Callable[[], None]:
+        folder = next(folders)
+        if loads:
+            SHARDED.save(model, folder)
+        return lambda: (SHARDED.load if loads else SHARDED.save)(model, folder)
+
+    assert_peak_rises(fsdp_world, "loading" if loads else "saving", 3, ready)
+
+
+@clause("memory.moving", Level.RECOMMENDED, needs=[Capability.ROOT_MODULE], since="0.2.1")
+def test_moving(fsdp_world: World) -> None:
+    """A sharded model that is moved to the CPU should leave nothing on the device that grows with
+    it, and should come back with a peak of no more than its shards, unless it refuses to move."""
+    world, sizes = fsdp_world, sizes_on(fsdp_world)
+    left, peaks = [], []
+
+    for depth in DEPTHS:
+        meter = Meter(world.device)
+        model = stack(world, depth, sizes)
+        read_steps(meter, model, ones(world, sizes), steps=1)
+        with world.may_refuse(Situation.CONVERSION):
+            model.root_module().cpu()
+            left.append(meter.held())
+            meter.peak()
+            model.root_module().to(world.device)
+            peaks.append(meter.peak())
+
+    if peaks:
+        buffer = float(world.supports(Capability.GRADIENT_BUFFER))
+        spare = sizes.spare(working=False)
+        assert_within(sizes, "after moving to the CPU", left, sizes.layer(buffer), spare)
+        assert_within(sizes, "the peak of moving back", peaks, sizes.layer(1 + buffer), spare)

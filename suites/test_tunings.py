@@ -1,0 +1,120 @@
+"""A library's own settings, under which the usual clauses must still hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Generator, Tensor, nn
+
+from fsdp_conformance.harness import (
+    Capability,
+    Effect,
+    Level,
+    Precision,
+    Refused,
+    World,
+    adam,
+    clause,
+    min_world_size,
+    world_size,
+)
+from fsdp_conformance.models import Dense
+from fsdp_conformance.suites._cases import Arguments, cases
+from fsdp_conformance.suites._gradients import LOCAL, SYNC, accumulate
+from fsdp_conformance.suites._racing import Loop, assert_race_free
+from fsdp_conformance.suites._saving import Checkpoint, each_checkpoint, resume
+from fsdp_conformance.suites._training import evaluate
+
+TUNINGS = [Capability.TUNINGS]
+
+
+class Varied(nn.Sequential):
+    """An embedding and layers of which some divide evenly in either dimension, and some do not."""
+
+    UNITS = ("0", "2", "3")
+
+    def __init__(self) -> None:
+        super().__init__(nn.Embedding(11, 8), Dense(8, 7), Dense(7, 12), Dense(12, 8))
+
+    def batch(self, generator: Generator) -> tuple[Tensor]:
+        return (torch.randint(11, (5,), generator=generator),)
+
+
+def under_each(world: World, check: Callable[[str], object], **options: Any) -> None:
+    """A failure names its tuning."""
+    __tracebackhide__ = True
+    recipe = world.recipe(Varied, Varied.UNITS, **options)
+    world.require(*recipe.needs())
+    if not (tunings := world.adapter.tunings(recipe)):
+        raise Refused("none of the adapter's tunings suits these options")
+    for tuning in tunings:
+        try:
+            check(tuning)
+        except Exception as error:
+            error.add_note(f"That was under the tuning '{tuning}'.")
+            raise
+
+
+def train_tuned(world: World, **options: Any) -> None:
+    __tracebackhide__ = True
+    first = LOCAL if world.supports(Capability.NO_SYNC) else SYNC
+
+    def train(tuning: str) -> None:
+        trial = world.trial(world.recipe(Varied, Varied.UNITS, tuning=tuning, **options))
+        for passes in ([SYNC], [first, SYNC]):
+            accumulate(trial, *passes)
+            trial.finish_step()
+            if "precision" in options:
+                trial.realign()
+        evaluate(trial)
+        trial.check_state()
+
+    under_each(world, train, **options)
+
+
+@clause("train.tunings", Level.OPTIONAL, needs=TUNINGS, uses=[Capability.NO_SYNC], since="0.2.1")
+@cases(
+    "options", plain={}, fp16={"precision": Precision(torch.float16)}, offload={"cpu_offload": True}
+)
+def test_tunings(fsdp_world: World, options: Arguments) -> None:
+    """Under each of a library's tunings, training, accumulation and evaluation must be right, also
+    with mixed precision and with offload."""
+    train_tuned(fsdp_world, **options)
+
+
+@clause("hybrid.tunings", Level.OPTIONAL, needs=TUNINGS, uses=[Capability.NO_SYNC], since="0.2.1")
+@world_size(4)
+@cases("replicas", flat=None, two_by_two=2)
+def test_tunings_on_four_ranks(fsdp_world: World, replicas: int | None) -> None:
+    """The tunings must hold on four ranks too, which some need for their smaller groups, with and
+    without replicas."""
+    train_tuned(fsdp_world, replicas=replicas)
+
+
+@clause("state.tunings", Level.OPTIONAL, needs=TUNINGS, effect=Effect.LOST_STATE, since="0.2.1")
+@each_checkpoint
+def test_resume(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:
+    """Under each tuning, a checkpoint, whole or sharded, must restore a model and its optimizer."""
+    folders = (tmp_path / str(number) for number in count())
+
+    def check(tuning: str) -> None:
+        more = {"units": Varied.UNITS, "optimizer": adam, "tuning": tuning}
+        resume(fsdp_world, checkpoint, next(folders), Varied, **more)
+
+    under_each(fsdp_world, check)
+
+
+@clause("stream.tunings", Level.OPTIONAL, needs=TUNINGS, since="0.2.1")
+@min_world_size(2)
+@cases("options", plain={}, bf16={"precision": Precision(torch.bfloat16)})
+def test_races(fsdp_world: World, options: Arguments) -> None:
+    """Under each tuning, training and accumulation must be free of races."""
+
+    def check(tuning: str) -> None:
+        assert_race_free(fsdp_world, Loop.backward, width=12, tuning=tuning, **options)
+
+    under_each(fsdp_world, check, **options)

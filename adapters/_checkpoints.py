@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.distributed.checkpoint.state_dict_loader import load
@@ -49,6 +47,3 @@ class ShardedCheckpoints(ShardedModule):
 
     def trainable_state_dict(self) -> dict[str, Any]:
         return helpers.get_model_state_dict(self.module, options=full(ignore_frozen_params=True))
-
-    def load_partial_state(self, state: Mapping[str, Tensor]) -> None:
-        helpers.set_model_state_dict(self.module, dict(state), options=full(strict=False))

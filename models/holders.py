@@ -87,7 +87,8 @@ def buffers() -> nn.Module:
 
 
 def growing() -> nn.Module:
-    """Each forward puts new tensors in its buffers' places, one longer, as in a cache of positions."""
+    """Each forward puts new tensors in its buffers' places, one longer, as in a cache of
+    positions."""
 
     def use(m: Any, x: Tensor) -> Tensor:
         m.table = torch.cat([m.table, m.table[-1:] + 0.25])

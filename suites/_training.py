@@ -73,6 +73,25 @@ def parameters_of(trial: Trial) -> list[list[Tensor]]:
     return [list(each) for each in (trial.sharded.root_module().parameters(), *plain)]
 
 
+def halve_gradients(weights: Iterable[Tensor]) -> None:
+    for grad in (weight.grad for weight in weights if weight.grad is not None):
+        grad.mul_(0.5)
+
+
+@torch.no_grad()
+def halve_in_place(root: nn.Module) -> None:
+    for weight in root.parameters():
+        weight.mul_(0.5)
+
+
+def halve_weights(trial: Trial, edit: Callable[[Any], object] = halve_in_place) -> None:
+    """`edit` does it to the library's root module, and the plain models follow."""
+    __tracebackhide__ = True
+    state = trial.check_state()
+    edit(trial.sharded.root_module())
+    trial.expect({name: state[name] / 2 for name in trial.reference.masters})
+
+
 def train_with(trial: Trial, keyword: str, values: Iterable[object]) -> None:
     """`Trial.train`, with one step for each value of a keyword argument of the model."""
     __tracebackhide__ = True

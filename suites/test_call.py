@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,9 +21,6 @@ from fsdp_conformance.suites._calling import (
 )
 from fsdp_conformance.suites._cases import Arguments, cases, each_casting, total
 from fsdp_conformance.suites._training import train_by
-
-NAMES = ("module", "args", "kwargs", "input", "state", "dtype", "device")
-"""Those that a library's own functions may have for their arguments."""
 
 
 @clause("call.containers", Level.OPTIONAL, effect=Effect.INTERFACE, since="0.2.1")
@@ -46,8 +43,8 @@ def test_containers(fsdp_world: World, packing: Packing, feeding: Feeding) -> No
 @each_feeding
 @cases("packing", **CLASSES)
 def test_container_classes(fsdp_world: World, packing: Packing, feeding: Feeding) -> None:
-    """Subclasses of dicts and tuples, frozen dataclasses and packed sequences should keep their classes too,
-    and the tensors in them should be cast, moved and differentiated like any other."""
+    """Subclasses of dicts and tuples, frozen dataclasses and packed sequences should keep their
+    classes too, and the tensors in them should be cast, moved and differentiated like any other."""
     train_packed(fsdp_world, packing, feeding)
 
 
@@ -56,26 +53,44 @@ def _without_arguments(module: Any) -> Any:
     return own + module.a() + module.b() if isinstance(module, Caller) else own
 
 
-def _by_keywords(module: Any, /, **given: Tensor) -> Any:
-    y = module.layer(sum(given[name] / (1 + index) for index, name in enumerate(NAMES)) / 3)
-    for unit in module.children():
-        y = unit(**dict.fromkeys(NAMES, y))
-    return y
+@clause("call.no_arguments", Level.OPTIONAL, since="0.2.1")
+@each_casting
+def test_no_arguments(fsdp_world: World, options: Arguments) -> None:
+    """The root and its units must be callable without any argument."""
+    feeding = Feeding(precision=options.get("precision"))
+    trial = feeding.trial(fsdp_world, _without_arguments, _without_arguments)
+    train_by(trial, lambda: trial.call(lambda model, x: model()))
 
 
-@clause("call.signatures", Level.OPTIONAL, since="0.2.1")
+def train_by_keywords(world: World, feeding: Feeding, first: str, *others: str) -> None:
+    __tracebackhide__ = True
+
+    def script(module: Any, /, **given: Tensor) -> Any:
+        y = module.layer(given[first] - sum(given[name] for name in others) / (1 + len(others)))
+        for unit in module.children():
+            y = unit(**{first: y}, **dict.fromkeys(others, y.cos()))
+        return y
+
+    def call(model: Script, x: Tensor, more: Tensor) -> Any:
+        return model(**{first: x}, **dict.fromkeys(others, more))
+
+    trial = feeding.trial(world, script, script)
+    train_by(trial, lambda: trial.call(call, *trial.batch(), *trial.batch()))
+
+
+@clause("call.keywords", Level.OPTIONAL, since="0.2.1")
 @each_feeding
-@cases(
-    "way",
-    no_arguments=(_without_arguments, lambda model, x: model()),
-    keywords_only=(_by_keywords, lambda model, x: model(**dict.fromkeys(NAMES, x))),
-)
-def test_signatures(fsdp_world: World, way: tuple[Script, Script], feeding: Feeding) -> None:
-    """The root and its units must be callable without arguments, and with keywords alone, whatever
-    their names."""
-    script, call = way
-    trial = feeding.trial(fsdp_world, script, script)
-    train_by(trial, lambda: trial.call(call))
+def test_keywords(fsdp_world: World, feeding: Feeding) -> None:
+    """The root and its units must be callable with keywords alone, also where inputs are cast or
+    moved."""
+    train_by_keywords(fsdp_world, feeding, "hidden", "mask")
+
+
+@clause("call.keyword_names", Level.RECOMMENDED, profile=Profile.IRREGULAR, since="0.2.1")
+@cases("names", usual=("module", "args", "kwargs", "input", "state"), of_casts=("dtype", "device"))
+def test_keyword_names(fsdp_world: World, names: Sequence[str]) -> None:
+    """A keyword should be free to have a name that the library's own functions use."""
+    train_by_keywords(fsdp_world, Feeding(), *names)
 
 
 def _returning(extra: Script, used: bool) -> tuple[Script, Script]:

@@ -43,9 +43,9 @@ def test_any_order(fsdp_world: World, order: float) -> None:
 @cases("foreach", foreach=True, for_loop=False)
 @cases("order", l2=2.0, inf=math.inf)
 def test_plain_functions(fsdp_world: World, order: float, foreach: bool) -> None:
-    """torch's own clipping, on the root module's parameters, must scale by the norm of all gradients
-    in either implementation. The norm that it returns, read as a number, must be that norm on every
-    rank."""
+    """torch's own clipping, on the root module's parameters, must scale by the norm of all
+    gradients in either implementation. The norm that it returns, read as a number, must be that
+    norm on every rank."""
     trial = fsdp_world.trial(fsdp_world.recipe(_wide, ["1"]))
     trial.backward(trial.forward())
 

@@ -87,7 +87,7 @@ def test_lora(
     fsdp_world.require(*lora_uses(units, reentrant))
 
     def build() -> nn.Module:
-        # Some libraries keep frozen weights in the low dtype, which `precision.frozen_weights` sees.
+        # Frozen weights that a cast would change are left to `precision.frozen_weights`.
         return Lora(BF16, reentrant).float()
 
     trial = lora_trial(fsdp_world, units, build, precision=precision, cpu_offload=offload)

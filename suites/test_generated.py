@@ -36,8 +36,8 @@ class Scenarios:
 @searching(Scenarios(), examples=40, avoids_features=True)
 def test_scenarios(fsdp_world: World, fsdp_example: str, tmp_path: Path) -> None:
     """For any model tree, wrapping and options, and after each of any sequence of steps (forward,
-    backward, accumulate, evaluate, freeze, summon and edit, clip, step, save and load), outputs,
-    gradients and state should be the reference's.
+    backward, accumulate, evaluate, freeze, summon, edit, move, clip, schedule, step, save and
+    load), outputs, gradients and state should be the reference's.
 
     Scenarios are drawn from a fixed seed, within the declared capabilities. They leave out what a
     known deviation from another clause already covers, and the report lists those features."""

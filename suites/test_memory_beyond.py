@@ -65,8 +65,8 @@ def assert_host_holds(world: World, shares: float, **more: Any) -> None:
 
 @clause("memory.host", Level.CORE, since="0.2.1")
 def test_host(fsdp_world: World) -> None:
-    """Without offload, a rank's host must keep nothing that grows with the model, pinned or not: not
-    the plain model that it was built from either."""
+    """Without offload, a rank's host must keep nothing that grows with the model, pinned or not:
+    not the plain model that it was built from either."""
     assert_host_holds(fsdp_world, 0, optimizer=adam)
 
 
@@ -116,8 +116,8 @@ ROUNDS: dict[str, tuple[Callable[[Sharded, torch.Tensor], None], Arguments]] = {
 @cases("round", **ROUNDS)
 def test_no_leaks(fsdp_world: World, round: tuple[Callable[..., None], Arguments]) -> None:
     """Neither the device nor the host may hold more from one round to the next, without the garbage
-    collector's help: in training under any option, in evaluation, or over forwards whose results are
-    dropped."""
+    collector's help: in training under any option, in evaluation, or over forwards whose results
+    are dropped."""
     world, sizes, (act, options) = fsdp_world, sizes_on(fsdp_world), round
     world.require(*[Capability.NO_SYNC] * (round is ROUNDS["no_sync"]))
     x, device, held = ones(world, sizes, **options), Meter(world.device), []
@@ -154,8 +154,8 @@ def assert_peak_rises(world: World, what: str, shares: float, ready: Any, **more
 @clause("memory.loading", Level.RECOMMENDED, since="0.2.1")
 @cases("capability", everywhere=Capability.LOAD_STATE_DICT, from_rank0=Capability.BROADCAST_LOAD)
 def test_loading(fsdp_world: World, capability: Capability) -> None:
-    """While a whole state is loaded from the host, the device should hold only a few units more than
-    before, however deep the model is."""
+    """While a whole state is loaded from the host, the device should hold only a few units more
+    than before, however deep the model is."""
     world = fsdp_world
     world.require(capability)
 
@@ -190,8 +190,10 @@ def test_rank0_state(fsdp_world: World) -> None:
 @world_size(4)
 @cases("loads", saving=False, loading=True)
 def test_sharded_checkpoint(fsdp_world: World, tmp_path: Path, loads: bool) -> None:
-    """While a sharded checkpoint is saved or loaded, the device may hold a second copy of the rank's
-    shards and moments, and a few units, but nothing whole that grows with the model."""
+    """While a sharded checkpoint is saved or loaded, the device must hold nothing whole that grows
+    with the model. It may hold two more copies of the rank's shards and moments.
+
+    One is for the checkpoint's layout, and one for the way from there to the library's own."""
     folders = (tmp_path / str(depth) for depth in DEPTHS)
 
     def ready(model: Sharded, _: object) -> Callable[[], None]:
@@ -200,7 +202,7 @@ def test_sharded_checkpoint(fsdp_world: World, tmp_path: Path, loads: bool) -> N
             SHARDED.save(model, folder)
         return lambda: (SHARDED.load if loads else SHARDED.save)(model, folder)
 
-    assert_peak_rises(fsdp_world, "loading" if loads else "saving", 3, ready)
+    assert_peak_rises(fsdp_world, "loading" if loads else "saving", 6, ready)
 
 
 @clause("memory.moving", Level.RECOMMENDED, needs=[Capability.ROOT_MODULE], since="0.2.1")

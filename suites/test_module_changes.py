@@ -26,7 +26,7 @@ from fsdp_conformance.models.flows import Modal
 from fsdp_conformance.models.gains import TwoGains
 from fsdp_conformance.suites._cases import Arguments, cases, each_storage, total
 from fsdp_conformance.suites._checks import assert_dtype, copies
-from fsdp_conformance.suites._training import modules_of, train_by
+from fsdp_conformance.suites._training import halve_in_place, halve_weights, modules_of, train_by
 
 ROOT = [Capability.ROOT_MODULE]
 Change = Callable[[Any], object]
@@ -110,12 +110,6 @@ def test_moves(fsdp_world: World, move: Any, held: bool, options: Arguments) -> 
     train_by(trial, trial.forward)
 
 
-@torch.no_grad()
-def _in_place(root: nn.Module) -> None:
-    for weight in root.parameters():
-        weight.mul_(0.5)
-
-
 def _through_data(root: nn.Module) -> None:
     for weight in root.parameters():
         weight.data.mul_(0.5)
@@ -138,16 +132,16 @@ def _new_data(root: nn.Module) -> None:
 
 def assert_halved(trial: Trial, edit: Change) -> None:
     __tracebackhide__ = True
-    state = trial.check_state()
-    edit(trial.sharded.root_module())
-    trial.expect({name: state[name] / 2 for name in trial.reference.masters})
+    halve_weights(trial, edit)
     train_by(trial, trial.forward)
 
 
 @clause("module.edits", Level.OPTIONAL, needs=ROOT, effect=Effect.LOST_STATE, since="0.2.1")
 @each_storage
 @each_moment
-@cases("edit", in_place=_in_place, data=_through_data, apply=lambda root: root.apply(_halve_own))
+@cases(
+    "edit", in_place=halve_in_place, data=_through_data, apply=lambda root: root.apply(_halve_own)
+)
 def test_edits(fsdp_world: World, edit: Change, steps: int, options: Arguments) -> None:
     """An elementwise change of the parameters at rest, made in place, through `data` or in a
     function that is given to `apply`, must be what the next forward and step go on from."""
@@ -204,7 +198,8 @@ def test_copies(fsdp_world: World, steps: int) -> None:
 @clause("module.members", Level.OPTIONAL, needs=ROOT, effect=Effect.INTERFACE, since="0.2.1")
 def test_members(fsdp_world: World) -> None:
     """The sharded model must still lead to its children, their attributes and their buffers, by
-    name and by index. A part that is put into evaluation mode must stay so while the rest trains."""
+    name and by index. A part that is put into evaluation mode must stay so while the rest
+    trains."""
     trial = fsdp_world.trial(fsdp_world.recipe(Modal, Modal.UNITS))
     root: Any = trial.sharded.root_module()
     plain: Any = trial.baseline.model

@@ -30,7 +30,13 @@ from fsdp_conformance.models.layouts import Chain
 from fsdp_conformance.suites._cases import Arguments, cases, each_storage
 from fsdp_conformance.suites._optimizers import ELEMENTWISE, IMPLEMENTATIONS, Kept, adafactor, muon
 from fsdp_conformance.suites._saving import Checkpoint, each_checkpoint, reseeded, resume
-from fsdp_conformance.suites._training import exact_steps, exact_trial, parameters_of, train_by
+from fsdp_conformance.suites._training import (
+    exact_steps,
+    exact_trial,
+    halve_gradients,
+    parameters_of,
+    train_by,
+)
 
 ROOT = [Capability.ROOT_MODULE]
 
@@ -51,7 +57,8 @@ def test_implementations(
     fsdp_world: World, optimizer: OptimizerFactory, options: Arguments
 ) -> None:
     """The for-loop, foreach and fused implementations of an optimizer must give the same steps, as
-    must a learning rate that is a tensor, or must be refused. The next forward must see each step."""
+    must a learning rate that is a tensor, or must be refused. The next forward must see each
+    step."""
     recipe = fsdp_world.recipe(Nested, Nested.UNITS, optimizer=optimizer, **options)
     with fsdp_world.may_refuse(Situation.UNSUITED_OPTIMIZER):
         trial = fsdp_world.trial(recipe)
@@ -130,11 +137,6 @@ def test_resume(
     resume(fsdp_world, checkpoint, tmp_path, optimizer=optimizer)
 
 
-def _scale(weights: Sequence[Tensor]) -> None:
-    for grad in (weight.grad for weight in weights if weight.grad is not None):
-        grad.mul_(0.5)
-
-
 def _replace(weights: Sequence[Tensor]) -> None:
     for weight in weights:
         weight.grad = None if weight.grad is None else weight.grad * 0.5
@@ -144,7 +146,7 @@ def _replace(weights: Sequence[Tensor]) -> None:
 @each_storage
 @cases(
     "edit",
-    scaled=_scale,
+    scaled=halve_gradients,
     replaced=_replace,
     clipped_by_value=lambda weights: nn.utils.clip_grad_value_(weights, 0.02),
 )
@@ -187,8 +189,8 @@ def test_step_in_backward(fsdp_world: World, options: Arguments) -> None:
 @clause("optim.averaged_weights", Level.OPTIONAL, needs=ROOT, since="0.2.1")
 @each_storage
 def test_averaged_weights(fsdp_world: World, options: Arguments) -> None:
-    """A second model that is sharded alike must be able to hold a moving average of the first, taken
-    parameter by parameter, and must then compute with it."""
+    """A second model that is sharded alike must be able to hold a moving average of the first,
+    taken parameter by parameter, and must then compute with it."""
     world, average = fsdp_world, get_ema_avg_fn(0.5)
     trial = world.trial(world.recipe(Nested, Nested.UNITS, **options))
     averaged = world.trial(world.recipe(reseeded(world, Nested), Nested.UNITS, **options))

@@ -109,7 +109,8 @@ def test_sizes(fsdp_world: World, extent: Extent) -> None:
 @clause("scale.long_runs", Level.CORE, since="0.2.1")
 @cases("course", steps=(260, 1), passes=(2, 66))
 def test_long_runs(fsdp_world: World, course: tuple[int, int]) -> None:
-    """Training must stay exact over hundreds of steps, and over dozens of backward passes in one."""
+    """Training must stay exact over hundreds of steps, and over dozens of backward passes in
+    one."""
     Run(fsdp_world, Extent()).train(*course)
 
 
@@ -123,8 +124,8 @@ def test_long_runs(fsdp_world: World, course: tuple[int, int]) -> None:
 )
 @cases("extent", large=LARGE, many=MANY)
 def test_options(fsdp_world: World, extent: Extent, options: Arguments) -> None:
-    """Large units and many units must train exactly under mixed precision and offload too, and where
-    units stay gathered."""
+    """Large units and many units must train exactly under mixed precision and offload too, and
+    where units stay gathered."""
     Run(fsdp_world, extent, **options).train()
 
 

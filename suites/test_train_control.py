@@ -72,8 +72,8 @@ def test_unshard(fsdp_world: World, wait: bool, options: Arguments) -> None:
 @each_storage
 @cases("sync", sync=True, no_sync=False)
 def test_keep_gathered(fsdp_world: World, sync: bool, options: Arguments) -> None:
-    """Where units are kept gathered between the passes of a step, none may be freed before the last,
-    gradients must add up, and the next step must use the new weights."""
+    """Where units are kept gathered between the passes of a step, none may be freed before the
+    last, gradients must add up, and the next step must use the new weights."""
     trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS, **options), watch=True)
 
     for _ in range(2):
@@ -97,8 +97,8 @@ def test_keep_gathered(fsdp_world: World, sync: bool, options: Arguments) -> Non
 )
 @cases("dtypes", wider=(BF16, FP32), narrower=(FP32, BF16), other=(BF16, FP16))
 def test_by_unit(fsdp_world: World, dtypes: tuple[torch.dtype, torch.dtype]) -> None:
-    """A unit with a precision and a strategy of its own, such as a router that is kept in fp32, must
-    compute in that precision, the others in theirs, and all must train exactly."""
+    """A unit with a precision and a strategy of its own, such as a router that is kept in fp32,
+    must compute in that precision, the others in theirs, and all must train exactly."""
     usual, own = (Precision(each) for each in dtypes)
     apart = {"inner": Options(precision=own, strategy=Strategy.GRAD_OP)}
     trial = exact_trial(fsdp_world, precision=usual, unit_options=apart, watch=True)
@@ -154,7 +154,8 @@ def test_output_dtype(fsdp_world: World, recomputed: bool) -> None:
     since="0.2.1",
 )
 def test_uncast_inputs(fsdp_world: World) -> None:
-    """Where inputs are not to be cast, fp32 values such as positions must reach every unit whole."""
+    """Where inputs are not to be cast, fp32 values such as positions must reach every unit
+    whole."""
     world = fsdp_world
     recipe = world.recipe(TwoGains, ["b"], precision=Precision(BF16, uncast_inputs=True))
     x = torch.full((5,), 1 + 2**-12, device=world.device)

@@ -62,8 +62,8 @@ def test_input_gradient_first(fsdp_world: World, units: Sequence[str]) -> None:
 @each_casting
 @cases("in_backward", forward=False, backward=True)
 def test_recovery(fsdp_world: World, in_backward: bool, options: Arguments) -> None:
-    """After a forward or a backward that raised half way on all ranks, recovering and forgetting the
-    gradients must let training go on as if that pass had not been made."""
+    """After a forward or a backward that raised half way on all ranks, recovering and forgetting
+    the gradients must let training go on as if that pass had not been made."""
     trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS, **options))
     train_by(trial, trial.forward, 1)
     (x,) = spare_batch(trial)

@@ -62,6 +62,9 @@ class State(Tree, ShardedCheckpoints):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         helpers.set_model_state_dict(self.module, dict(state), options=full())
 
+    def load_partial_state(self, state: Mapping[str, Tensor]) -> None:
+        helpers.set_model_state_dict(self.module, dict(state), options=full(strict=False))
+
     def load_from_rank0(self, state: Mapping[str, Tensor]) -> None:
         options = full(broadcast_from_rank0=True)
         helpers.set_model_state_dict(self.module, dict(state), options=options)

@@ -114,6 +114,7 @@ class TorchLikeAdapter(Adapter):
     wording: Mapping[Situation, Wording] = {
         **state.WORDING,
         Situation.MIXED_DTYPES: Wording(ValueError, "Must flatten tensors with uniform dtype"),
+        Situation.UNUSUAL_PARAMETER: Wording(ValueError, "doesn't support scalar parameters"),
         Situation.IGNORED_UNIT: Wording(ValueError, "should not include FSDP modules"),
         Situation.SUMMON_RANK0_WRITEBACK: Wording(NotImplementedError, "rank0_only=True"),
         Situation.SUMMON_IN_FORWARD: Wording(AssertionError, "unshard parameters during forward"),

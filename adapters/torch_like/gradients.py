@@ -77,6 +77,9 @@ class Gradients(Tree):
         shapes = {
             prefix + name: shape for name, shape in zip(flat._fqns, flat._shapes, strict=True)
         }
+        # Each parameter lies in the order of its own memory.
+        plain = [torch.empty(shape, device="meta").stride() for shape in shapes.values()]
+        strides = dict(zip(shapes, getattr(flat, "_strides", plain), strict=True))
         sizes = [shape.numel() for shape in shapes.values()]
         if self.adapter.use_orig_params:
             stored = dict(zip(shapes, sizes, strict=True))
@@ -89,8 +92,6 @@ class Gradients(Tree):
             # Without sharding each rank has the whole. A single element may be mere padding.
             is_whole = name in mine and len(mine[name]) >= size > 1
             whole = (mine[name] if is_whole else torch.cat(shards))[:size]
-            if name in shapes:
-                yield name, whole.view(shapes[name])
-            else:
-                for (each, shape), piece in zip(shapes.items(), whole.split(sizes), strict=True):
-                    yield each, piece.view(shape)
+            pieces = [whole] if name in shapes else whole.split(sizes)
+            for each, piece in zip([name] if name in shapes else shapes, pieces, strict=True):
+                yield each, piece.as_strided(shapes[each], strides[each])

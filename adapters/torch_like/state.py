@@ -65,6 +65,9 @@ class State(Tree, ShardedCheckpoints):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.module.load_state_dict(state)
 
+    def load_partial_state(self, state: Mapping[str, Tensor]) -> None:
+        self.module.load_state_dict(state, strict=False)
+
     def optimizer_state(self) -> dict[str, Any]:
         read = self.fsdp.optim_state_dict
         if self.recipe.options.tuning == Tuning.TRANSFORMER_POLICY:

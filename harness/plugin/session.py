@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -96,7 +97,8 @@ class Session:
         """What generated examples must keep to at this world size."""
         declared = frozenset(map(Capability, self.hello.implementation.capabilities))
         idle = frozenset() if self.hello.target.is_accelerator else NEED_AN_ACCELERATOR
-        return conditions_for(declared - idle, size, self.deviations)
+        conditions = conditions_for(declared - idle, size, self.deviations)
+        return replace(conditions, spec=self.settings.spec)
 
     def say(self, text: str) -> None:
         """Tell the user at once what the run is waiting for."""

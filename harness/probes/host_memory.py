@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves
 
 
@@ -31,7 +31,7 @@ class HostMeter(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if not {Tensor, FakeTensor}.issuperset(types):
+        if any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented  # A subclass comes back here with the tensors that it wraps.
         result = func(*args, **kwargs or {})
         if made := _on_host(result) - _on_host((args, kwargs)):

@@ -46,6 +46,18 @@ _BY_CLAUSE = {
     "state.load_shards_after_freezing": (F.LOAD_SHARDS_AFTER_FREEZING,),
     "state.resume_unused": (F.LOAD_OPTIMIZER_OF_UNUSED,),
     "state.resume_stateless": (F.LOAD_OPTIMIZER_WITHOUT_STATE,),
+    "train.structures": (F.CONTAINERS,),
+    "train.late_optimizer": (F.EDIT_AFTER_FORWARD,),
+    "train.tunings": (F.TUNING,),
+    "call.keywords": (F.KEYWORD_CALL,),
+    "call.inference_mode": (F.INFERENCE_MODE_FIRST,),
+    "module.hooks": (F.FORWARD_HOOK,),
+    "module.edits": (F.EDIT,),
+    "module.moves": (F.MOVE_OFFLOADED,),
+    "optim.elementwise": (F.RMSPROP,),
+    "optim.implementations": (F.FUSED_OPTIMIZER,),
+    "optim.schedules": (F.CHANGED_RATE,),
+    "optim.gradient_edits": (F.EDIT,),
 }
 _FOR_OLDER_FILES = {
     "train.steps[nested-adam-w2]": (F.ADAM,),

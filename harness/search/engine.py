@@ -87,7 +87,7 @@ class Search:
         avoids_features: bool = False,
     ) -> None:
         self._space = space
-        unsteered = Conditions(conditions.capabilities, conditions.world_size)
+        unsteered = Conditions(conditions.capabilities, conditions.world_size, spec=conditions.spec)
         self._conditions = conditions if plan.steer else unsteered
         self._attempt = attempt
         self._plan = plan

@@ -15,6 +15,7 @@ from fsdp_conformance.harness.report.deviations import Deviation, matches_case
 from fsdp_conformance.harness.search.defaults import AVOIDED_BY_DEFAULT
 from fsdp_conformance.harness.spec.clauses import catalogue
 from fsdp_conformance.harness.spec.scenario_features import ScenarioFeature
+from fsdp_conformance.harness.spec.versions import LATEST
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
@@ -33,6 +34,8 @@ class Conditions:
     """The patterns by which known deviations name single cases."""
     avoid: frozenset[ScenarioFeature] = frozenset()
     """What known deviations name in `avoid`. Their clauses are not in `deviating`."""
+    spec: str = LATEST
+    """An earlier specification keeps its own examples."""
 
     @cached_property
     def avoided(self) -> frozenset[ScenarioFeature]:

@@ -18,6 +18,25 @@ class ScenarioFeature(StrEnum):
         return member
 
     ADAM = "adam", "Adam and AdamW."
+    FUSED_OPTIMIZER = "fused_optimizer", "AdamW in its fused implementation."
+    RMSPROP = "rmsprop", "RMSprop."
+    TUNING = "tuning", "Any of the adapter's tunings."
+    CONTAINERS = "containers", "Modules that take and return a tuple or a dict."
+    KEYWORD_CALL = "keyword_call", "Modules that are called with keywords alone."
+    FORWARD_HOOK = "forward_hook", "Forward hooks that change an output."
+    INFERENCE_MODE = "inference_mode", "An evaluation under `torch.inference_mode`."
+    INFERENCE_MODE_FIRST = (
+        "inference_mode_first",
+        "The same, before every module has run with gradients.",
+    )
+    CHANGED_RATE = "changed_rate", "Changing the optimizer's rate."
+    EDIT = "edit", "Changing the root module's weights or gradients in place."
+    EDIT_AFTER_FORWARD = (
+        "edit_after_forward",
+        "The same, or a move, after a forward that no backward has followed.",
+    )
+    MOVE = "move", "Moving the model to the CPU and back."
+    MOVE_OFFLOADED = "move_offloaded", "The same, under offload."
     MIXED_PRECISION = "mixed_precision", "Any precision but fp32."
     LOW_PRECISION_REDUCTION_ON_ONE_RANK = (
         "low_precision_reduction_on_one_rank",

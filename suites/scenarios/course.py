@@ -13,7 +13,9 @@ from fsdp_conformance.suites.scenarios.language import (
     Evaluate,
     Forward,
     Freeze,
+    Halve,
     Load,
+    Move,
     Save,
     Step,
     Summon,
@@ -45,8 +47,10 @@ class Course:
                 return not self.waiting
             case Backward(oldest):
                 return len(self.waiting) > oldest
-            case Step() | Clip() | Discard():
+            case Step() | Clip() | Discard() | Halve("gradients"):
                 return bool(self.summed) and not self.unsynced
+            case Halve("weights") | Move():
+                return not (self.waiting or self.unsynced)
             case Freeze():
                 return not (self.summed or self.zeros)
             case Save():

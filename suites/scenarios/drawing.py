@@ -43,6 +43,12 @@ _OPTIONS: dict[str, Needs[Any]] = {
     "peek": {False: (), True: ()},
     "offload": {False: (), True: (C.CPU_OFFLOAD,)},
 }
+_LATER_OPTIONS: dict[str, Needs[Any]] = {
+    "width": dict.fromkeys((3, 5, 2, 1, 8), ()),
+    "optimizer": dict.fromkeys(("sgd", "momentum", "adam", "adamw", "fused", "rmsprop"), ()),
+}
+_TUNINGS: Needs[Any] = {None: (), **dict.fromkeys(range(7), (C.TUNINGS,))}
+_TRAIN = (say.Accumulate(), say.Step())
 _SAVES: Needs[Any] = {
     "model": (C.STATE_DICT, C.LOAD_STATE_DICT),
     "whole": WHOLE.needs,
@@ -56,6 +62,7 @@ class _Drawer:
     ) -> None:
         self._draw = draw
         self._conditions = conditions
+        self._wide = conditions.spec != "0.1"
 
     def _possible(self, choices: Needs[T]) -> list[T]:
         return [v for v, needs in choices.items() if self._conditions.capabilities >= set(needs)]
@@ -68,22 +75,40 @@ class _Drawer:
 
     def scenario(self) -> say.Scenario:
         size = self._conditions.world_size
-        options = {name: self._pick(choices, 2) for name, choices in _OPTIONS.items()}
+        offered = _OPTIONS | _LATER_OPTIONS if self._wide else _OPTIONS
+        options = {name: self._pick(choices, 2) for name, choices in offered.items()}
         hybrids: Needs[Any] = {
             count: (C.HYBRID,) for count in range(1, size + 1) if size % count == 0
         }
         replicas = self._pick({None: (), **hybrids}, 6)
         model = replace(self._draw(self._nodes(_DEPTH)), unit=False, twice=False, checkpoint="no")
+        model = replace(model, call="position")
         replicas = None if options["strategy"] == "none" else replicas
         scenario = say.Scenario(model=model, replicas=replicas, **options)
         phrases = self._draw(st.lists(self._phrases(scenario), min_size=3, max_size=_MOST_STEPS))
         steps = tuple(action for phrase in phrases for action in phrase)
-        return confine(replace(scenario, steps=steps), self._conditions)
+        scenario = replace(scenario, steps=steps)
+        if self._wide:
+            scenario = self._resuming(replace(scenario, tuning=self._pick(_TUNINGS, 14)))
+        return confine(scenario, self._conditions)
+
+    def _resuming(self, scenario: say.Scenario) -> say.Scenario:
+        """One in three begins by resuming under an optimizer with state. So does the simplest,
+        which every search draws first."""
+        kinds = [kind for kind in self._possible(_SAVES) if kind != "model"]
+        if not (kinds and self._draw(st.sampled_from([True, False, False]))):
+            return scenario
+        save = say.Save(self._draw(st.sampled_from(kinds)))
+        load = say.Load(fresh=self._draw(st.sampled_from([True, True, False])))
+        optimizer = "momentum" if scenario.optimizer == "sgd" else scenario.optimizer
+        steps = (*_TRAIN, save, *_TRAIN * (not load.fresh), load, *_TRAIN * 2, *scenario.steps)
+        return replace(scenario, optimizer=optimizer, steps=steps)
 
     def _nodes(self, depth: int) -> st.SearchStrategy[Node]:
         rarely = st.sampled_from([False] * 6 + [True])
         reentrant: list[Any] = self._possible({"reentrant": (C.REENTRANT_CHECKPOINT,)})
         children = st.lists(self._nodes(depth - 1), max_size=depth) if depth > 1 else st.just([])
+        calls = st.sampled_from(["position"] * 3 + ["keyword", "tuple", "dict"])
         return st.builds(
             Node,
             layer=st.sampled_from(["linear"] * 3 + ["scalar", "none"]),
@@ -93,6 +118,7 @@ class _Drawer:
             spare=rarely,
             twice=rarely,
             checkpoint=st.sampled_from(["no"] * 8 + ["plain", *reentrant]),
+            **({"call": calls, "hooked": rarely} if self._wide else {}),
         )
 
     def _phrases(self, scenario: say.Scenario) -> st.SearchStrategy[tuple[say.Action, ...]]:
@@ -117,6 +143,14 @@ class _Drawer:
             st.tuples(accumulate, step, accumulate),
         ]
         has = self._conditions.capabilities.__contains__
+        if self._wide:
+            edits: Needs[Any] = {
+                say.Halve(): (),
+                say.Evaluate(inference=True): (),
+                **dict.fromkeys([say.Halve("gradients"), say.Halve("weights")], (C.ROOT_MODULE,)),
+                say.Move(): (C.ROOT_MODULE,),
+            }
+            singles += [of(edits), of(dict(edits))]
         if has(C.NO_SYNC):
             singles.append(st.builds(say.Accumulate, st.just(False), skips))
         if has(C.CLIP):

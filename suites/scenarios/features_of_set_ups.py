@@ -61,8 +61,14 @@ SET_UPS: dict[F, Callable[[say.Scenario, int], say.Scenario]] = {
     ),
     F.ONE_RANK_PER_REPLICA: lambda s, size: replace(s, replicas=None) if s.replicas == size else s,
     F.ADAM: lambda s, _: (
-        replace(s, optimizer="momentum") if s.optimizer in ("adam", "adamw") else s
+        replace(s, optimizer="momentum") if s.optimizer in ("adam", "adamw", "fused") else s
     ),
+    F.FUSED_OPTIMIZER: lambda s, _: replace(s, optimizer="adamw") if s.optimizer == "fused" else s,
+    F.RMSPROP: lambda s, _: replace(s, optimizer="momentum") if s.optimizer == "rmsprop" else s,
+    F.TUNING: lambda s, _: replace(s, tuning=None),
+    F.CONTAINERS: lambda s, _: _where(s, lambda n: n.call in ("tuple", "dict"), call="position"),
+    F.KEYWORD_CALL: lambda s, _: _where(s, lambda n: n.call == "keyword", call="position"),
+    F.FORWARD_HOOK: lambda s, _: _where(s, lambda n: n.hooked, hooked=False),
     F.FROZEN_ROOT: lambda s, _: replace(s, model=_thawed(s.model)),
     F.UNUSED_UNIT: lambda s, _: replace(s, model=_busy(s.model)),
     F.EMPTY_UNIT_OFFLOADED: lambda s, _: _where(

@@ -102,7 +102,20 @@ def _stepped_before_saving(m: Moment) -> bool:
     return say.Step in kinds and say.Save in kinds[kinds.index(say.Step) :]
 
 
+def _edits(m: Moment) -> bool:
+    return m.takes(say.Halve) and not m.takes(say.Halve, what="rate")
+
+
 STEPS: dict[F, Callable[[Moment], object]] = {
+    F.INFERENCE_MODE: lambda m: m.takes(say.Evaluate, inference=True),
+    F.INFERENCE_MODE_FIRST: lambda m: (
+        m.takes(say.Evaluate, inference=True) and say.Accumulate() not in m.course.past
+    ),
+    F.CHANGED_RATE: lambda m: m.takes(say.Halve, what="rate"),
+    F.EDIT: _edits,
+    F.EDIT_AFTER_FORWARD: lambda m: (_edits(m) or m.takes(say.Move)) and m.course.trailing,
+    F.MOVE: lambda m: m.takes(say.Move),
+    F.MOVE_OFFLOADED: lambda m: m.takes(say.Move) and m.scenario.offload,
     F.FORWARD_BEFORE_STEP: lambda m: m.takes(say.Step) and m.course.trailing,
     F.ABANDONED_FORWARD: lambda m: (
         (m.takes(say.Freeze) and m.follows_forward)
@@ -170,7 +183,7 @@ STEPS: dict[F, Callable[[Moment], object]] = {
         and (m.takes(say.Load, fresh=True) or not _has_run(m))
     ),
     F.SAVE_WHOLE_ADAM: lambda m: (
-        m.takes(say.Save, kind="whole") and m.scenario.optimizer in ("adam", "adamw")
+        m.takes(say.Save, kind="whole") and m.scenario.optimizer in ("adam", "adamw", "fused")
     ),
     F.HYBRID_ACCUMULATION: lambda m: (
         _replicated(m) and m.differentiates and m.course.summed and not m.course.unsynced

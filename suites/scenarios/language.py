@@ -48,6 +48,9 @@ class Backward(_Tagged, frozen=True):
 class Evaluate(_Tagged, frozen=True):
     """A forward in evaluation mode, without gradients."""
 
+    inference: bool = False
+    """Under `torch.inference_mode`, and not `no_grad`."""
+
 
 class Step(_Tagged, frozen=True):
     """The optimizer's step, and then `zero_grad`."""
@@ -61,6 +64,16 @@ class Discard(_Tagged, frozen=True):
 
 class Clip(_Tagged, frozen=True):
     norm: Literal["2", "1", "inf"] = "2"
+
+
+class Halve(_Tagged, frozen=True):
+    """The optimizer's rate, as a scheduler would; or gradients or weights, in place."""
+
+    what: Literal["rate", "gradients", "weights"] = "rate"
+
+
+class Move(_Tagged, frozen=True):
+    """The model goes to the CPU and comes back."""
 
 
 class Freeze(_Tagged, frozen=True):
@@ -90,7 +103,7 @@ class Load(_Tagged, frozen=True):
 
 Action = (
     Accumulate | Forward | Backward | Evaluate | Step | Discard | Clip | Freeze | Summon | Save
-    | Load
+    | Load | Halve | Move
 )  # fmt: skip
 
 
@@ -99,13 +112,16 @@ class Scenario:
     model: Node = field(default=Node())
     width: int = 3
     input_grad: bool = False
-    optimizer: Literal["sgd", "momentum", "adam", "adamw"] = "sgd"
+    optimizer: Literal["sgd", "momentum", "adam", "adamw", "fused", "rmsprop"] = "sgd"
+    """The last but one is AdamW in its fused implementation."""
     strategy: Literal["full", "grad-op", "none"] = "full"
     prefetch: Literal["default", "off", "backward", "forward"] = "default"
     precision: Literal["fp32", "bf16", "bf16+fp32"] = "fp32"
     """What is computed in and, after a plus, what gradients are reduced in."""
     offload: bool = False
     replicas: int | None = None
+    tuning: int | None = None
+    """The number of one of the adapter's tunings, counted round those that suit."""
     peek: bool = False
     """Read the state after each step, and not only at the end. That can mend a stale copy."""
     steps: tuple[Action, ...] = ()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fsdp_conformance.harness import (
+    Capability,
     GradsFromStep,
     Pass,
     Sharded,
@@ -22,14 +23,22 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models.trees import Tree
 from fsdp_conformance.suites._checks import copies
+from fsdp_conformance.suites._optimizers import ELEMENTWISE, IMPLEMENTATIONS, Kept
 from fsdp_conformance.suites._saving import SHARDED, WHOLE
-from fsdp_conformance.suites._training import OPTIMIZERS, evaluate
+from fsdp_conformance.suites._training import (
+    OPTIMIZERS,
+    evaluate,
+    halve_gradients,
+    halve_weights,
+    parameters_of,
+)
 from fsdp_conformance.suites._units import owned
 from fsdp_conformance.suites.scenarios import language as say
 from fsdp_conformance.suites.scenarios.course import Course
 from fsdp_conformance.suites.scenarios.texts import as_python
 
 _MAX_NORM = 0.125
+_OPTIMIZERS = {**OPTIMIZERS, "fused": IMPLEMENTATIONS["fused"], "rmsprop": ELEMENTWISE["rmsprop"]}
 
 
 def play(
@@ -78,12 +87,18 @@ class _Player:
     def _start(self, seed: int) -> Trial:
         scenario, world = self._scenario, self._world
         model = partial(Tree, scenario.model, scenario.width, scenario.input_grad)
+        self._optimizers = Kept(_OPTIMIZERS[scenario.optimizer])
         recipe = world.recipe(
             world.seeded(model, seed),
             scenario.units,
-            optimizer=OPTIMIZERS[scenario.optimizer],
+            optimizer=self._optimizers,
             **scenario.options,
         )
+        if scenario.tuning is not None:
+            world.require(Capability.TUNINGS, *recipe.needs())
+            tunings = world.adapter.tunings(recipe) or [None]
+            options = replace(recipe.options, tuning=tunings[scenario.tuning % len(tunings)])
+            recipe = replace(recipe, options=options)
         return world.trial(recipe)
 
     def take(self, action: say.Action) -> None:
@@ -128,8 +143,14 @@ class _Player:
             case say.Backward(oldest):
                 count = 1 if oldest else len(self._waiting)
                 trial.backward(*[self._waiting.pop(0) for _ in range(count)])
-            case say.Evaluate():
-                evaluate(trial)
+            case say.Evaluate(inference):
+                with torch.inference_mode() if inference else contextlib.nullcontext():
+                    evaluate(trial)
+            case say.Halve(what):
+                self._halve(what)
+            case say.Move():
+                self._world.require(Capability.ROOT_MODULE)
+                trial.sharded.root_module().cpu().to(self._world.device)
             case say.Step(set_to_none):
                 trial.check_grads()
                 trial.step()
@@ -146,6 +167,22 @@ class _Player:
                 self._saved = self._save(kind)
             case say.Load(fresh):
                 self._load(fresh)
+
+    def _halve(self, what: str) -> None:
+        __tracebackhide__ = True
+        trial = self._trial
+        if what == "rate":
+            # Gradients that are derived from a step are divided by the first rate.
+            fixed = isinstance(trial.sharded, GradsFromStep)
+            for group in (each for built in self._optimizers.built for each in built.param_groups):
+                group["lr"] /= 1 if fixed else 2
+            return
+        self._world.require(Capability.ROOT_MODULE)
+        if what == "gradients":
+            for weights in parameters_of(trial):
+                halve_gradients(weights)
+        else:
+            halve_weights(trial)
 
     def _summon(self, action: say.Summon) -> None:
         __tracebackhide__ = True

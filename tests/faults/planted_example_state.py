@@ -64,7 +64,9 @@ def state_dict_has_the_rounded_weights(patch):
 def state_dict_lacks_integer_buffers(patch):
     """Only floating-point tensors are saved."""
     patch.rewrite(
-        ShardedModel.state_dict, "state.items()}", "state.items() if value.is_floating_point()}"
+        ShardedModel.state_dict,
+        "return state |",
+        "return {n: v for n, v in state.items() if v.is_floating_point()} |",
     )
 
 

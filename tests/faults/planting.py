@@ -82,6 +82,7 @@ class Patcher:
 
     def __init__(self, monkeypatch):
         self._monkeypatch = monkeypatch
+        self._sources = {}
 
     def around(self, owner, name):
         """Call the decorated function in its place, with the original as the first argument."""
@@ -129,11 +130,12 @@ class Patcher:
     def rewrite(self, function, old, new):
         """Change the one place in a function's source that reads `old`."""
         function = inspect.unwrap(function)
-        source = inspect.getsource(function)
+        source = self._sources.get(function) or inspect.getsource(function)
         assert source.count(old) == 1, f"{function.__name__} has {source.count(old)} of {old!r}"
         name = function.__name__
         cells = ", ".join(function.__code__.co_freevars)
-        indented = textwrap.indent(textwrap.dedent(source.replace(old, new)), " ")
+        self._sources[function] = source.replace(old, new)
+        indented = textwrap.indent(textwrap.dedent(self._sources[function]), " ")
         code = compile(f"def outer({cells}):\n{indented}", f"<rewritten {name}>", "exec")
         for wanted in ("outer", name):
             (code,) = [each for each in code.co_consts if getattr(each, "co_name", "") == wanted]

@@ -82,7 +82,7 @@ def _statements(node):
                 yield ast.Pass()
         case ast.AugAssign(op=op):
             yield ast.Pass()
-            yield from (_with(node, op=other()) for other in _OPERATORS[type(op)])
+            yield from (_with(node, op=other()) for other in _OPERATORS.get(type(op), []))
         case ast.With(body=body):
             yield ast.If(ast.Constant(True), body, [])
         case ast.Try(body=body, finalbody=last):
@@ -101,7 +101,7 @@ def _expressions(node):
             yield from (_with(node, op=other()) for other in _OPERATORS[type(op)])
             yield from values
         case ast.Compare(ops=[op]):
-            yield from (_with(node, ops=[other()]) for other in _OPERATORS[type(op)])
+            yield from (_with(node, ops=[other()]) for other in _OPERATORS.get(type(op), []))
         case ast.UnaryOp(operand=operand):
             yield operand
         case ast.Constant(bool(value)):
@@ -126,7 +126,13 @@ def _expressions(node):
                 yield from arguments
 
 
-def _places(parent, scope, line):
+def changes(field, node):
+    """What a node in this field of its parent can be replaced with."""
+    constants = [ast.Constant(True), ast.Constant(False)] if field in ("test", "ifs") else []
+    return [*_statements(node), *_expressions(node), *constants]
+
+
+def places(parent, scope, line):
     """Each node that runs, with its parent, its field, its scope and its statement's line."""
     if isinstance(parent, ast.ClassDef | ast.FunctionDef):
         scope = f"{scope}.{parent.name}"
@@ -138,10 +144,10 @@ def _places(parent, scope, line):
             if isinstance(node, ast.AST) and field not in ("annotation", "returns"):
                 here = node.lineno if isinstance(node, ast.stmt) else line
                 yield parent, field, node, scope, here
-                yield from _places(node, scope, here)
+                yield from places(node, scope, here)
 
 
-def _head(node):
+def head(node):
     return ast.unparse(node).partition("\n")[0].removesuffix(":")
 
 
@@ -159,16 +165,13 @@ def mutants():
     found, sources, counts = {}, set(), Counter()
     for module in MODULES:
         tree = ast.parse(original(module))
-        for parent, field, node, scope, line in list(_places(tree, module, 0)):
-            changes = [*_statements(node), *_expressions(node)]
-            if field in ("test", "ifs"):
-                changes += [ast.Constant(True), ast.Constant(False)]
-            for new in changes:
+        for parent, field, node, scope, line in list(places(tree, module, 0)):
+            for new in changes(field, node):
                 source = _source_with(tree, parent, field, node, new)
                 if source not in sources:
                     sources.add(source)
-                    context = f" in {_head(parent)}" if isinstance(node, ast.Constant) else ""
-                    name = f"{scope}: {_head(node)} -> {_head(new)}{context}"
+                    context = f" in {head(parent)}" if isinstance(node, ast.Constant) else ""
+                    name = f"{scope}: {head(node)} -> {head(new)}{context}"
                     counts[name] += 1
                     name += f" ({counts[name]})" * (counts[name] > 1)
                     found[name] = Mutant(name, module, line, source)

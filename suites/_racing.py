@@ -38,6 +38,7 @@ class Loop:
         freeze: bool = False,
         checkpointed: bool = False,
         width: int = WIDTH,
+        in_backward: bool = False,
         **more: Any,
     ) -> None:
         build = frozen(lambda: stack(checkpointed, width), ["2"] * freeze)
@@ -49,6 +50,9 @@ class Loop:
         self._inputs = iter(inputs.to(world.device, precision.param if precision else None))
         self.model: Sharded = world.shard(recipe)
         self.kept: list[Tensor] = []
+        self._in_backward = in_backward
+        if in_backward:
+            self.model.step_in_backward()
 
     def forward(self) -> Tensor:
         output: Tensor = self.model.forward(next(self._inputs))
@@ -60,8 +64,9 @@ class Loop:
 
     def step(self) -> None:
         self.backward()
-        self.model.step()
-        self.model.zero_grad()
+        if not self._in_backward:
+            self.model.step()
+            self.model.zero_grad()
 
     def results(self) -> dict[str, Tensor]:
         kept = {f"tensor {index}": each.cpu() for index, each in enumerate(self.kept)}

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from fsdp_conformance.harness import (
     Capability,
@@ -21,8 +22,8 @@ from fsdp_conformance.harness import (
     clause,
 )
 from fsdp_conformance.models.decoder import Decoder, decode
-from fsdp_conformance.models.scripted import Caller, Script
-from fsdp_conformance.suites._cases import Arguments, cases, each_casting, each_storage
+from fsdp_conformance.models.scripted import Caller, Script, chain
+from fsdp_conformance.suites._cases import Arguments, cases, each_casting, each_storage, total, when
 from fsdp_conformance.suites._training import train_by
 
 
@@ -144,31 +145,75 @@ def test_inner_unit(fsdp_world: World, when: str, options: Arguments) -> None:
         train_by(trial, partial(in_pieces, trial) if when == "after" else before_root)
 
 
+def _with_b_again(module: Any, x: Tensor) -> Any:
+    return module.b(y := module.a(module.layer(x))) + module.b(y.sin())
+
+
+def _with_b_aside(module: Any, x: Tensor) -> Any:
+    y = module.b(module.a(x := module.layer(x)))
+    return y, module.b(x.sin())
+
+
 @clause(
     "wrap.joined_units",
     Level.OPTIONAL,
     needs=[Capability.JOINED_UNITS],
-    uses=[Capability.ROOT_MODULE],
     effect=Effect.WRONG_RESULT,
     since="0.2.1",
 )
-@each_storage
-@cases("use", in_order="ab", reversed="ba", tied="tied", one="a", one_later="later")
-def test_joined_units(fsdp_world: World, use: str, options: Arguments) -> None:
-    """Modules that are joined into one unit must train correctly: in either order, with a weight
-    that is tied between them, and where the root's forward leaves one out, for good or for the
-    caller to run on pieces of its result."""
-    fsdp_world.require(Capability.ROOT_MODULE)
+@each_casting
+@cases(
+    "root",
+    in_order=chain,
+    reversed=Caller.encode,
+    one=without_b,
+    again=_with_b_again,
+    aside=_with_b_aside,
+    recomputed=lambda module, x: checkpoint(chain, module, x, use_reentrant=False),
+)
+def test_joined_units(fsdp_world: World, root: Script, options: Arguments) -> None:
+    """Modules that are joined into one unit, with a weight that is tied between them, must train
+    correctly: in either order, under a checkpoint, and where forward leaves one out or calls it
+    twice."""
 
     def build() -> Caller:
-        model = (
-            Caller()
-            if use in ("ab", "tied")
-            else Caller(Caller.encode if use == "ba" else without_b)
-        )
-        if use == "tied":
-            model.b.weight = model.a.weight
+        model = Caller(root)
+        model.b.weight = model.a.weight
         return model
 
     trial = fsdp_world.trial(fsdp_world.recipe(build, Caller.UNITS, joined=Caller.UNITS, **options))
-    train_by(trial, partial(in_pieces, trial) if use == "later" else trial.forward)
+    train_by(trial, trial.forward)
+
+
+@clause(
+    "call.loss_in_pieces",
+    Level.RECOMMENDED,
+    needs=[Capability.ROOT_MODULE],
+    uses=when(Capability.JOINED_UNITS, joined=Caller.UNITS),
+    since="0.2.1",
+)
+@each_storage
+@cases("joined", apart=(), joined=Caller.UNITS)
+def test_loss_in_pieces(fsdp_world: World, joined: tuple[str, ...], options: Arguments) -> None:
+    """A head that the root's forward leaves out should be able to run a forward and a backward on
+    each piece of the root's result, before the root's own backward, as a loss in chunks does. It
+    may be joined into one unit with the module before it."""
+    world = fsdp_world
+    recipe = world.recipe(lambda: Caller(without_b), Caller.UNITS, joined=joined, **options)
+    trial = world.trial(recipe)
+    root: Any = trial.sharded.root_module()
+
+    def forward() -> Pass:
+        done = trial.forward()
+        hidden, *plain = done.outputs
+        pieces = [row.detach().requires_grad_() for row in hidden]
+        for piece in pieces:
+            (total(root.b(piece)) * trial.loss_factor).backward()
+        grads = torch.stack([piece.grad for piece in pieces]) / trial.loss_factor
+        heads = [model.b(each) for model, each in zip(_roots(trial)[1:], plain, strict=True)]
+        return Pass(done.inputs, [hidden * grads, *heads])
+
+    for _ in range(2):
+        trial.backward(forward(), loss=total)
+        trial.finish_step()
+        trial.realign()

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import gc
+import tracemalloc
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from fsdp_conformance.harness import (
     Capability,
     HostMeter,
     Level,
     Meter,
+    Profile,
     Sharded,
     Situation,
     Strategy,
@@ -27,18 +31,21 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.models.stack import Stack
 from fsdp_conformance.suites._bounds import DEPTHS, Sizes
 from fsdp_conformance.suites._cases import LOW, Arguments, cases, total, when
-from fsdp_conformance.suites._footprint import Phase, assert_within, read_steps, sizes_on
+from fsdp_conformance.suites._footprint import Footprint, Phase, assert_within, read_steps, sizes_on
 from fsdp_conformance.suites._saving import SHARDED
 
 pytestmark = min_world_size(2)
 
 
-def stack(world: World, depth: int, sizes: Sizes, **more: Any) -> Sharded:
-    return world.shard(world.recipe(lambda: Stack(depth, sizes.width), Stack.units(depth), **more))
+def stack(
+    world: World, depth: int, sizes: Sizes, dtype: torch.dtype | None = None, **more: Any
+) -> Sharded:
+    build, units = lambda: Stack(depth, sizes.width).to(dtype), Stack.units(depth)
+    return world.shard(world.recipe(build, units, **more))
 
 
 def ones(world: World, sizes: Sizes, **more: Any) -> torch.Tensor:
-    dtype = more["precision"].param if "precision" in more else None
+    dtype = more["precision"].param if "precision" in more else more.get("dtype")
     return torch.ones(1, sizes.width, device=world.device, dtype=dtype)
 
 
@@ -134,6 +141,44 @@ def test_no_leaks(fsdp_world: World, round: tuple[Callable[..., None], Arguments
     assert not grown, f"over three rounds, these grew by so many bytes: {grown}"
 
 
+@clause("memory.objects", Level.RECOMMENDED, since="0.2.1")
+def test_objects(fsdp_world: World) -> None:
+    """Steps should not leave more and more Python objects behind, such as hooks, events or records
+    of what ran, which make each step slower than the last."""
+    world, sizes, steps, counts = fsdp_world, sizes_on(fsdp_world), 4, []
+    model, x = stack(world, 3, sizes), ones(world, sizes)
+
+    tracemalloc.start()
+    try:
+        for _ in range(4):
+            for _ in range(steps):
+                _train(model, x)
+            gc.collect()
+            counts.append(len(tracemalloc.take_snapshot().traces))
+    finally:
+        tracemalloc.stop()
+
+    least = min(late - early for early, late in pairwise(counts)) / steps
+    assert least < 1, f"each step leaves at least {least:.0f} more objects behind"
+
+
+@clause("memory.released", Level.RECOMMENDED, since="0.2.1")
+@cases("options", plain={}, bf16={"precision": LOW})
+def test_released(fsdp_world: World, options: Arguments) -> None:
+    """A model that has trained, and is closed and dropped, should leave nothing on the device that
+    grows with it."""
+    world, sizes, left = fsdp_world, sizes_on(fsdp_world), []
+
+    for depth in DEPTHS:
+        meter = Meter(world.device)
+        _train(stack(world, depth, sizes, optimizer=adam, **options), ones(world, sizes, **options))
+        world.close()
+        gc.collect()
+        left.append(meter.held())
+
+    assert_within(sizes, "after the model is dropped", left, sizes.layer(0), sizes.spare(False))
+
+
 def assert_peak_rises(world: World, what: str, shares: float, ready: Any, **more: Any) -> None:
     """`ready` gives what to measure. It takes a stack that has had a step under Adam, and what
     builds a plain state for it."""
@@ -142,7 +187,7 @@ def assert_peak_rises(world: World, what: str, shares: float, ready: Any, **more
     for depth in DEPTHS:
         meter = Meter(world.device)
         model = stack(world, depth, sizes, optimizer=adam, **more)
-        read_steps(meter, model, ones(world, sizes), steps=1)
+        read_steps(meter, model, ones(world, sizes, **more), steps=1)
         act = ready(model, lambda depth=depth: Stack(depth, sizes.width).state_dict())
         before = meter.held()
         meter.peak()
@@ -165,6 +210,63 @@ def test_loading(fsdp_world: World, capability: Capability) -> None:
         return lambda: model.load_from_rank0({} if world.rank else plain())
 
     assert_peak_rises(world, "loading", 0, ready)
+
+
+@clause(
+    "memory.loading_optimizer", Level.RECOMMENDED, needs=[Capability.OPTIMIZER_STATE], since="0.2.1"
+)
+@world_size(4)
+def test_loading_optimizer(fsdp_world: World) -> None:
+    """While an optimizer's whole state is loaded from the host, the device should hold no more than
+    two further copies of the rank's moments, and a few units."""
+
+    def ready(model: Sharded, _: object) -> Callable[[], None]:
+        state = tree_map_only(torch.Tensor, torch.Tensor.cpu, model.optimizer_state())
+        return lambda: model.load_optimizer_state(state)
+
+    assert_peak_rises(fsdp_world, "loading", 4, ready)
+
+
+@clause(
+    "memory.clipping",
+    Level.RECOMMENDED,
+    needs=[Capability.CLIP],
+    uses=when(Capability.LOW_PRECISION_MASTERS, dtype=torch.bfloat16),
+    since="0.2.1",
+)
+@cases("dtype", fp32=torch.float32, bf16=torch.bfloat16)
+def test_clipping(fsdp_world: World, dtype: torch.dtype) -> None:
+    """Clipping should neither gather the gradients nor copy them all at once, not even to widen
+    them."""
+    world = fsdp_world
+    world.require(*[Capability.LOW_PRECISION_MASTERS] * (dtype == torch.bfloat16))
+
+    def ready(model: Sharded, _: object) -> Callable[[], object]:
+        model.backward(total(model.forward(ones(world, sizes_on(world), dtype=dtype))))
+        return lambda: model.clip_grad_norm(0.01, 2.0)
+
+    assert_peak_rises(world, "clipping", 0, ready, dtype=dtype)
+
+
+@clause(
+    "memory.lora",
+    Level.RECOMMENDED,
+    needs=[Capability.PARTLY_FROZEN],
+    profile=Profile.FINE_TUNING,
+    since="0.2.1",
+)
+@cases("checkpointed", stored=False, recomputed=True)
+def test_lora(fsdp_world: World, checkpointed: bool) -> None:
+    """Units of which only a small part is trainable should be freed after their forward and their
+    backward like any other, and should hold no more than a share of gradients each."""
+
+    def biases_only(model: Stack) -> Stack:
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(name.endswith("bias"))
+        return model
+
+    footprint = Footprint(fsdp_world, prepare=biases_only, checkpointed=checkpointed)
+    footprint.assert_sharded_training()
 
 
 @clause("memory.rank0_state", Level.OPTIONAL, needs=[Capability.RANK0_STATE_DICT], since="0.2.1")

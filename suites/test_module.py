@@ -21,8 +21,9 @@ from fsdp_conformance.harness import (
     assert_same_tensors,
     clause,
 )
-from fsdp_conformance.models import Nested, holders
+from fsdp_conformance.models import Dense, Nested, classes, holders
 from fsdp_conformance.models.gains import TwoGains
+from fsdp_conformance.models.layouts import Chain
 from fsdp_conformance.models.scripted import Caller, Script, chain
 from fsdp_conformance.suites._cases import Arguments, cases, each_casting, each_storage, total
 from fsdp_conformance.suites._checks import require_ranks_differ
@@ -94,6 +95,29 @@ def test_layers(fsdp_world: World, layer: Factory, options: Arguments) -> None:
     """torch's own layers must train and evaluate inside a unit, also those that keep a list of
     their weights, read a child's, or compute their weight from other tensors."""
     train_around(fsdp_world, layer, **options)
+
+
+@clause("module.unit_classes", Level.RECOMMENDED, profile=Profile.IRREGULAR, since="0.2.1")
+@cases(
+    "unit",
+    module_list=classes.Listed,
+    module_dict=classes.Keyed,
+    sliced=classes.sliced,
+    typed=classes.Typed,
+    layer_norm=partial(nn.LayerNorm, 5),
+    batch_norm=partial(nn.BatchNorm1d, 5, eps=0.1),
+    weight_norm=holders.weight_norm,
+)
+def test_unit_classes(fsdp_world: World, unit: Factory) -> None:
+    """A module of any class that has a forward should be able to be a unit: a container, one with
+    further bases, one of torch's own layers, or a parametrized one."""
+
+    def build() -> nn.Module:
+        return Chain(5, Dense(5, 5), unit(), Dense(5, 5), unit(), Dense(5, 3))
+
+    trial = fsdp_world.trial(fsdp_world.recipe(build, ["1", "3"]))
+    trial.train(2)
+    evaluate(trial)
 
 
 @clause("module.double", Level.RECOMMENDED, profile=Profile.IRREGULAR, since="0.2.1")

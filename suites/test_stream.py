@@ -28,9 +28,17 @@ from fsdp_conformance.harness import (
     precondition,
     world_size,
 )
-from fsdp_conformance.suites._cases import OFFLOADS, STRATEGIES, Arguments, cases, total
+from fsdp_conformance.suites._cases import (
+    OFFLOADS,
+    STRATEGIES,
+    Arguments,
+    cases,
+    each_storage,
+    total,
+)
 from fsdp_conformance.suites._gradients import PRECISIONS
 from fsdp_conformance.suites._racing import DEPTH, WIDTH, Loop, assert_race_free
+from fsdp_conformance.suites._training import halve_gradients, halve_in_place
 
 pytestmark = min_world_size(2)
 
@@ -210,3 +218,47 @@ def test_prefetch_overlaps(fsdp_world: World, prefetch: Prefetch) -> None:
     assert check
     overlaps = count_overlaps(check)
     assert overlaps >= DEPTH - 2, f"{overlaps} gathers can overlap compute, and {DEPTH - 2} should"
+
+
+def _step_in_backward(loop: Loop) -> None:
+    for _ in range(2):
+        loop.backward()
+
+
+def _gather_by_hand(loop: Loop) -> None:
+    finish = loop.model.unshard("2", wait=False)
+    loop.model.unshard("", wait=True)
+    finish()
+    loop.step()
+
+
+def _keep_gathered(loop: Loop) -> None:
+    with loop.model.keep_gathered():
+        loop.backward()
+
+
+def _edit(loop: Loop) -> None:
+    loop.backward()
+    halve_gradients(loop.model.root_module().parameters())
+    loop.model.step()
+    loop.model.zero_grad()
+    halve_in_place(loop.model.root_module())
+
+
+_CONTROLS = {
+    Capability.UNSHARD: _gather_by_hand,
+    Capability.KEEP_GATHERED: _keep_gathered,
+    Capability.ROOT_MODULE: _edit,
+    Capability.STEP_IN_BACKWARD: _step_in_backward,
+}
+
+
+@clause("stream.by_hand", Level.OPTIONAL, since="0.2.1")
+@each_storage
+@cases("capability", **{str(each): each for each in _CONTROLS})
+def test_by_hand(fsdp_world: World, capability: Capability, options: Arguments) -> None:
+    """Gathering by hand, keeping units gathered, editing gradients and weights, and stepping in
+    backward must be free of races."""
+    fsdp_world.require(capability)
+    in_backward = capability == Capability.STEP_IN_BACKWARD
+    assert_race_free(fsdp_world, _CONTROLS[capability], in_backward=in_backward, **options)

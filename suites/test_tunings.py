@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,6 @@ from fsdp_conformance.harness import (
     min_world_size,
     world_size,
 )
-from fsdp_conformance.models import Dense
 from fsdp_conformance.suites._cases import Arguments, cases
 from fsdp_conformance.suites._gradients import LOCAL, SYNC, accumulate
 from fsdp_conformance.suites._racing import Loop, assert_race_free
@@ -38,7 +37,8 @@ class Varied(nn.Sequential):
     UNITS = ("0", "2", "3")
 
     def __init__(self) -> None:
-        super().__init__(nn.Embedding(11, 8), Dense(8, 7), Dense(7, 12), Dense(12, 8))
+        layers = (nn.Sequential(nn.Linear(*each), nn.Tanh()) for each in pairwise([8, 7, 12, 8]))
+        super().__init__(nn.Embedding(11, 8), *layers)
 
     def batch(self, generator: Generator) -> tuple[Tensor]:
         return (torch.randint(11, (5,), generator=generator),)
@@ -62,11 +62,14 @@ def under_each(world: World, check: Callable[[str], object], **options: Any) -> 
 def train_tuned(world: World, **options: Any) -> None:
     __tracebackhide__ = True
     first = LOCAL if world.supports(Capability.NO_SYNC) else SYNC
+    clips = world.supports(Capability.CLIP) and "cpu_offload" not in options
 
     def train(tuning: str) -> None:
         trial = world.trial(world.recipe(Varied, Varied.UNITS, tuning=tuning, **options))
         for passes in ([SYNC], [first, SYNC]):
             accumulate(trial, *passes)
+            if clips:
+                trial.clip(0.1, 2.0)
             trial.finish_step()
             if "precision" in options:
                 trial.realign()
@@ -76,17 +79,29 @@ def train_tuned(world: World, **options: Any) -> None:
     under_each(world, train, **options)
 
 
-@clause("train.tunings", Level.OPTIONAL, needs=TUNINGS, uses=[Capability.NO_SYNC], since="0.2.1")
+@clause(
+    "train.tunings",
+    Level.OPTIONAL,
+    needs=TUNINGS,
+    uses=[Capability.NO_SYNC, Capability.CLIP],
+    since="0.2.1",
+)
 @cases(
     "options", plain={}, fp16={"precision": Precision(torch.float16)}, offload={"cpu_offload": True}
 )
 def test_tunings(fsdp_world: World, options: Arguments) -> None:
-    """Under each of a library's tunings, training, accumulation and evaluation must be right, also
-    with mixed precision and with offload."""
+    """Under each of a library's tunings, training, accumulation, clipping and evaluation must be
+    right, also with mixed precision and with offload."""
     train_tuned(fsdp_world, **options)
 
 
-@clause("hybrid.tunings", Level.OPTIONAL, needs=TUNINGS, uses=[Capability.NO_SYNC], since="0.2.1")
+@clause(
+    "hybrid.tunings",
+    Level.OPTIONAL,
+    needs=TUNINGS,
+    uses=[Capability.NO_SYNC, Capability.CLIP],
+    since="0.2.1",
+)
 @world_size(4)
 @cases("replicas", flat=None, two_by_two=2)
 def test_tunings_on_four_ranks(fsdp_world: World, replicas: int | None) -> None:
@@ -106,6 +121,29 @@ def test_resume(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> No
         resume(fsdp_world, checkpoint, next(folders), Varied, **more)
 
     under_each(fsdp_world, check)
+
+
+@clause(
+    "init.tunings",
+    Level.OPTIONAL,
+    needs=[*TUNINGS, Capability.META_INIT, Capability.LOAD_STATE_DICT],
+    since="0.2.1",
+)
+def test_from_meta(fsdp_world: World) -> None:
+    """Under each tuning, a model from the meta device must load a plain model's state, and
+    train."""
+
+    def on_meta() -> nn.Module:
+        with torch.device("meta"):
+            return Varied()
+
+    def check(tuning: str) -> None:
+        recipe = fsdp_world.recipe(on_meta, Varied.UNITS, meta_init=True, tuning=tuning)
+        trial = fsdp_world.trial(recipe, reference=Varied)
+        trial.sharded.load_state_dict(trial.recipe.model().state_dict())
+        trial.train(1)
+
+    under_each(fsdp_world, check, meta_init=True)
 
 
 @clause("stream.tunings", Level.OPTIONAL, needs=TUNINGS, since="0.2.1")

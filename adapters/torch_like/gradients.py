@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-from torch.distributed.optim import _apply_optimizer_in_backward
 
 from fsdp_conformance.adapters.torch_like.tree import Tree
 from fsdp_conformance.harness import Capability, Recipe, ReductionHook
@@ -42,6 +41,9 @@ class Gradients(Tree):
         return norm
 
     def step_in_backward(self) -> None:
+        # Only now, since the package warns as it is imported.
+        from torch.distributed.optim import _apply_optimizer_in_backward
+
         factory: Any = self.recipe.optimizer
         _apply_optimizer_in_backward(factory, self.optimized.values(), {}, register_hook=False)
 

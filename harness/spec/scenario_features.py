@@ -33,8 +33,9 @@ class ScenarioFeature(StrEnum):
     EDIT = "edit", "Changing the root module's weights or gradients in place."
     EDIT_AFTER_FORWARD = (
         "edit_after_forward",
-        "The same, or a move, after a forward that no backward has followed.",
+        "Such a change, or a move, after a forward that no backward has followed.",
     )
+    EDIT_OFFLOADED = "edit_offloaded", "Changing the weights in place, under offload."
     MOVE = "move", "Moving the model to the CPU and back."
     MOVE_OFFLOADED = "move_offloaded", "The same, under offload."
     MIXED_PRECISION = "mixed_precision", "Any precision but fp32."

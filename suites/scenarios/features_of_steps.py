@@ -114,6 +114,7 @@ STEPS: dict[F, Callable[[Moment], object]] = {
     F.CHANGED_RATE: lambda m: m.takes(say.Halve, what="rate"),
     F.EDIT: _edits,
     F.EDIT_AFTER_FORWARD: lambda m: (_edits(m) or m.takes(say.Move)) and m.course.trailing,
+    F.EDIT_OFFLOADED: lambda m: m.takes(say.Halve, what="weights") and m.scenario.offload,
     F.MOVE: lambda m: m.takes(say.Move),
     F.MOVE_OFFLOADED: lambda m: m.takes(say.Move) and m.scenario.offload,
     F.FORWARD_BEFORE_STEP: lambda m: m.takes(say.Step) and m.course.trailing,

@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         callspec = getattr(item, "callspec", None)
         aim = callspec and callspec.params.get("planted")
-        if aim and aim.case in callspec.id.replace(f"@{aim.fault}@", ""):
+        if aim and aim.case in item.name.partition("[")[2].replace(f"@{aim.fault}@", ""):
             chosen.setdefault(aim, item)
     items[:] = chosen.values()
 

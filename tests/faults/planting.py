@@ -23,7 +23,7 @@ class Aim:
     plant: object
     clause: str
     case: str
-    """A part of the case's parameter ids. The first case that has it runs."""
+    """A part of what the case's id has in brackets. The first case that has it runs."""
     message: str
     """A regular expression that the failure must match."""
     impl: str
@@ -57,10 +57,11 @@ def modelled_on(link):
 
 @functools.cache
 def aims():
-    """All aims, or those of the areas listed in FSDP_FAULT_AREAS."""
+    """All aims, or those of the areas listed in FSDP_FAULT_AREAS. `extended` must be listed."""
     for area in os.environ.get("FSDP_FAULT_AREAS", "*").split(","):
         for path in sorted(Path(__file__).parent.glob(f"planted_{area}.py")):
-            importlib.import_module(path.stem)
+            if area != "*" or path.stem != "planted_extended":
+                importlib.import_module(path.stem)
     return tuple(_aims)
 
 
@@ -136,7 +137,8 @@ class Patcher:
         cells = ", ".join(function.__code__.co_freevars)
         self._sources[function] = source.replace(old, new)
         indented = textwrap.indent(textwrap.dedent(self._sources[function]), " ")
-        code = compile(f"def outer({cells}):\n{indented}", f"<rewritten {name}>", "exec")
+        outer = f"def outer({cells}):\n global {name}\n{indented}"
+        code = compile(outer, f"<rewritten {name}>", "exec")
         for wanted in ("outer", name):
             (code,) = [each for each in code.co_consts if getattr(each, "co_name", "") == wanted]
         self._monkeypatch.setattr(function, "__code__", code)

@@ -24,7 +24,7 @@ def _run(directory, impl, *args, **env):
 
 def run_aimed(directory, impl):
     """Each fault of an implementation meets the cases that it aims at."""
-    return _run(directory, impl, *SUITE, "-p", "fault_plugin")
+    return _run(directory, impl, *SUITE, "-p", "fault_plugin", "--fsdp-extended")
 
 
 def aimed_case(run, aim):

@@ -43,7 +43,7 @@ def test_no_two_faults_share_a_name():
 
 
 def test_every_clause_has_a_fault():
-    assert {aim.clause for aim in aims()} == {clause.id for clause in catalogue()}
+    assert {aim.clause for aim in aims()} == {each.id for each in catalogue() if not each.extended}
 
 
 @pytest.mark.parametrize("impl", CLASSES)

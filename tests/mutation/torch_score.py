@@ -26,14 +26,16 @@ from fsdp_conformance.harness.spec.status import RED, Status
 
 _ARGUMENTS = (
     *("--pyargs", "fsdp_conformance.suites", "-c", os.devnull, "--noconftest", "-qq"),
-    *("-p", "torch_plugin", "-p", "no:cacheprovider", "--disable-warnings", "--capture=no"),
+    *("-p", "torch_plugin", "-p", "no:cacheprovider", "--disable-warnings"),
     *("--fsdp-device=sim", "--fsdp-timeout=20", "--fsdp-no-confirm"),
 )
 ADAPTERS = {"fsdp1": ("torch", "torch-orig-params"), "fsdp2": ("torch-fsdp2",)}
 
 
 class _Loop:
-    """A plugin that hands each case to `visit`, with a function that runs it under an order."""
+    """A plugin that hands each case to `visit`, with a function that runs it under an order.
+
+    It prints the names that `visit` yields."""
 
     def __init__(self, visit, order):
         self._visit, self._order = visit, order
@@ -42,8 +44,11 @@ class _Loop:
     def pytest_runtestloop(self, session):
         session.config.pluginmanager.unregister(name="fsdp-recorder")  # No verdict is wanted.
         session.config.stash[PLAN] = Plan(shrink_seconds=0)
+        capture = session.config.pluginmanager.get_plugin("capturemanager")
         for case in session.items:
-            self._visit(case.case_id, lambda case=case, **order: self._run(case, order))
+            for name in self._visit(case.case_id, lambda case=case, **o: self._run(case, o)):
+                with capture.global_and_fixture_disabled():
+                    print(f"{case.case_id:56} {name}", flush=True)
         return True
 
     def _run(self, case, order):
@@ -100,7 +105,7 @@ def measure(options, arguments):
 
         near = [name for name, each in alive.items() if f"{each.file}:{each.line}" in places]
         for name in culprits(near, is_red):
-            print(f"{case:56} {alive.pop(name).name}", flush=True)
+            yield alive.pop(name).name
 
     for impl in ADAPTERS[options.library]:
         each_case(impl, visit, arguments)
@@ -143,7 +148,7 @@ def sample(options, arguments):
                 if alive and run(faults=alive)[0] in RED and run()[0] not in RED:
                     for file in culprits(alive, lambda some: run(faults=some)[0] in RED):
                         caught[file] = case
-                        print(f"{case:56} {Path(file).stem}", flush=True)
+                        yield Path(file).stem
 
         each_case(impl, visit, arguments)
     for file in (each for each in files if each not in caught):

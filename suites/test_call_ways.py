@@ -192,7 +192,7 @@ def test_joined_units(fsdp_world: World, root: Script, options: Arguments) -> No
     uses=when(Capability.JOINED_UNITS, joined=Caller.UNITS),
     since="0.2.1",
 )
-@each_storage
+@each_casting
 @cases("joined", apart=(), joined=Caller.UNITS)
 def test_loss_in_pieces(fsdp_world: World, joined: tuple[str, ...], options: Arguments) -> None:
     """A head that the root's forward leaves out should be able to run a forward and a backward on

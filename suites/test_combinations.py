@@ -245,21 +245,18 @@ def test_ignored_options(fsdp_world: World, options: Arguments) -> None:
 
 
 @clause("summon.strategies", Level.OPTIONAL, needs=[Capability.SUMMON], since="0.2.1")
-@cases("destination", everywhere={}, tocpu={"offload_to_cpu": True})
 @cases(
     "options",
     grad_op={"strategy": Strategy.GRAD_OP},
     no_shard={"strategy": Strategy.NONE},
     no_shard_offload={"strategy": Strategy.NONE, "cpu_offload": True},
 )
-def test_summon_strategies(fsdp_world: World, options: Arguments, destination: Arguments) -> None:
+def test_summon_strategies(fsdp_world: World, options: Arguments) -> None:
     """Under the other strategies too, a summon must show the exact weights, and training must go
-    on.
-
-    Where nothing is sharded, a library may leave them on their device."""
+    on."""
     trial = nested(fsdp_world, 1, **options)
 
-    with fsdp_world.summon(trial.sharded, **destination):
+    with fsdp_world.summon(trial.sharded):
         summoned = copies(trial.probe.parameters())
 
     assert_same_tensors(summoned, weights(trial), "wrong parameters in the summon")

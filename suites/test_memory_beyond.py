@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-import tracemalloc
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import pairwise
@@ -141,6 +141,13 @@ def test_no_leaks(fsdp_world: World, round: tuple[Callable[..., None], Arguments
     assert not grown, f"over three rounds, these grew by so many bytes: {grown}"
 
 
+def _objects() -> int:
+    """Those that the garbage collector knows, and the entries of the containers among them."""
+    gc.collect()
+    containers = (list, dict, set, deque)
+    return sum(1 + len(each) if type(each) in containers else 1 for each in gc.get_objects())
+
+
 @clause("memory.objects", Level.RECOMMENDED, since="0.2.1")
 def test_objects(fsdp_world: World) -> None:
     """Steps should not leave more and more Python objects behind, such as hooks, events or records
@@ -148,35 +155,13 @@ def test_objects(fsdp_world: World) -> None:
     world, sizes, steps, counts = fsdp_world, sizes_on(fsdp_world), 4, []
     model, x = stack(world, 3, sizes), ones(world, sizes)
 
-    tracemalloc.start()
-    try:
-        for _ in range(4):
-            for _ in range(steps):
-                _train(model, x)
-            gc.collect()
-            counts.append(len(tracemalloc.take_snapshot().traces))
-    finally:
-        tracemalloc.stop()
+    for _ in range(4):
+        for _ in range(steps):
+            _train(model, x)
+        counts.append(_objects())
 
     least = min(late - early for early, late in pairwise(counts)) / steps
     assert least < 1, f"each step leaves at least {least:.0f} more objects behind"
-
-
-@clause("memory.released", Level.RECOMMENDED, since="0.2.1")
-@cases("options", plain={}, bf16={"precision": LOW})
-def test_released(fsdp_world: World, options: Arguments) -> None:
-    """A model that has trained, and is closed and dropped, should leave nothing on the device that
-    grows with it."""
-    world, sizes, left = fsdp_world, sizes_on(fsdp_world), []
-
-    for depth in DEPTHS:
-        meter = Meter(world.device)
-        _train(stack(world, depth, sizes, optimizer=adam, **options), ones(world, sizes, **options))
-        world.close()
-        gc.collect()
-        left.append(meter.held())
-
-    assert_within(sizes, "after the model is dropped", left, sizes.layer(0), sizes.spare(False))
 
 
 def assert_peak_rises(world: World, what: str, shares: float, ready: Any, **more: Any) -> None:

@@ -14,6 +14,7 @@ from fsdp_conformance.harness import (
     Effect,
     Level,
     Situation,
+    Strategy,
     Trial,
     World,
     assert_same_tensors,
@@ -24,7 +25,7 @@ from fsdp_conformance.models import Dense, Nested
 from fsdp_conformance.models.dense import Stage
 from fsdp_conformance.models.flows import Modal
 from fsdp_conformance.models.gains import TwoGains
-from fsdp_conformance.suites._cases import Arguments, cases, each_storage, total
+from fsdp_conformance.suites._cases import LOW, Arguments, cases, each_storage, total
 from fsdp_conformance.suites._checks import assert_dtype, copies
 from fsdp_conformance.suites._training import halve_in_place, halve_weights, modules_of, train_by
 
@@ -137,7 +138,13 @@ def assert_halved(trial: Trial, edit: Change) -> None:
 
 
 @clause("module.edits", Level.OPTIONAL, needs=ROOT, effect=Effect.LOST_STATE, since="0.2.1")
-@each_storage
+@cases(
+    "options",
+    plain={},
+    bf16={"precision": LOW},
+    offload={"cpu_offload": True},
+    no_shard_offload={"strategy": Strategy.NONE, "cpu_offload": True},
+)
 @each_moment
 @cases(
     "edit", in_place=halve_in_place, data=_through_data, apply=lambda root: root.apply(_halve_own)

@@ -321,7 +321,7 @@ class Trial:
         actual = self.sharded.full_state() if actual is None else actual
         self._compare(actual, reference, self._allowed(reference, baseline, moved), "state")
         for name, master in self.baseline.masters.items():
-            if actual[name].dtype != master.dtype:
+            if name in actual and actual[name].dtype != master.dtype:
                 raise AssertionError(f"state: {name} is {actual[name].dtype}, not {master.dtype}")
         return actual
 

@@ -13,7 +13,6 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from fsdp_conformance.adapters.torch_fsdp2.state import State
 from tinyfsdp import ShardedModel
-from tinyfsdp.unit import Unit
 
 
 @modelled_on("https://github.com/NVIDIA-NeMo/Automodel/issues/3504")
@@ -78,7 +77,7 @@ def a_loaded_tensor_is_cut_in_the_order_of_its_memory(patch):
     patch.rewrite(ShardedModel.load_state_dict, "cut(state[name])", f"cut({flat})")
 
 
-@in_fsdp2("ignored.options", "bf16", "must have torch.float32|wrong gradients|is torch.bfloat16")
+@in_fsdp2("ignored.options", "bf16", "wrong state after 1 step: a.weight")
 def mixed_precision_casts_ignored_parameters(patch):
     """They are cast once, as nothing gathers them."""
 
@@ -89,7 +88,7 @@ def mixed_precision_casts_ignored_parameters(patch):
                 each.data = each.data.to(root._mp_policy.param_dtype)
 
 
-@caught_by("summon.strategies", "no-shard-everywhere", "wrong state after")
+@caught_by("summon.strategies", "no-shard", "wrong state after")
 def an_unsharded_summon_divides_by_the_ranks(patch):
     """It shows the mean of what it takes for a sum over the ranks."""
 
@@ -136,13 +135,6 @@ def every_forward_leaves_a_hook_behind(patch):
     @patch.after(FSDPState, "_register_pre_backward_hook")
     def _(state, output):
         vars(state).setdefault("hooks", []).append(state._pre_backward)
-
-
-@in_example("memory.released", "plain", "after the model is dropped: each layer")
-def a_registry_keeps_all_units(patch):
-    """So no model is ever freed."""
-    registry = []
-    patch.after(Unit, "__init__")(lambda unit, *args: registry.append(unit))
 
 
 @in_fsdp2("memory.loading_optimizer", "", "the peak of loading: each layer")

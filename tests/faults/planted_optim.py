@@ -139,7 +139,7 @@ def a_unit_is_gathered_in_its_first_dtype(patch):
             each.param_dtype = each.param_dtype or first
 
 
-@in_fsdp2("finetune.low_base", "blocks-plain", "is torch.bfloat16, not torch.float32")
+@in_fsdp2("finetune.low_base", "blocks-plain", "wrong state after 1 step: blocks.0.query.update")
 def a_unit_is_stored_in_its_first_dtype(patch):
     """LoRA's updates lose their fp32 masters."""
 

@@ -79,7 +79,8 @@ def buffers() -> nn.Module:
     """Of truth values, of complex numbers, and without elements."""
 
     def use(m: Any, x: Tensor) -> Tensor:
-        return x.masked_fill(m.mask, 0.5) + m.turns.imag.to(x.dtype)
+        y: Tensor = x.masked_fill(m.mask, 0.5) + m.turns.imag.to(x.dtype)
+        return y
 
     turns = nn.Buffer(torch.polar(torch.ones(5), torch.rand(5)), persistent=False)
     mask, none = nn.Buffer(torch.arange(5) == 1), nn.Buffer(torch.empty(0))
@@ -164,6 +165,6 @@ def renamed() -> nn.Module:
         state[f"{prefix}gain"] = state.pop(f"{prefix}gamma")
 
     layer = Dense(5, 5)
-    layer.register_state_dict_post_hook(on_saving)
-    layer.register_load_state_dict_pre_hook(on_loading)
+    layer.register_state_dict_post_hook(on_saving)  # type: ignore[no-untyped-call]
+    layer.register_load_state_dict_pre_hook(on_loading)  # type: ignore[no-untyped-call]
     return layer

@@ -95,7 +95,21 @@ class Frozen:
         object.__setattr__(self, "rows", len(self.first))
 
 
-_VALUES = (None, 3, 0.1, True, "text", b"bytes", torch.float64, len, slice(1), range(2), (), [], {})
+_VALUES: tuple[object, ...] = (
+    None,
+    3,
+    0.1,
+    True,
+    "text",
+    b"bytes",
+    torch.float64,
+    len,
+    slice(1),
+    range(2),
+    (),
+    [],
+    {},
+)
 
 
 def _with_values(first: Tensor, second: Tensor) -> Any:

@@ -60,7 +60,8 @@ def test_conversion(fsdp_world: World, dtypes: tuple[torch.dtype, torch.dtype], 
     ones = torch.ones(5, device=world.device)
 
     def step(x: Tensor) -> Tensor:
-        sharded.backward(total(output := sharded.forward(x)))
+        output: Tensor = sharded.forward(x)
+        sharded.backward(total(output))
         sharded.step()
         sharded.zero_grad()
         return output.detach() / 2

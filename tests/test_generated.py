@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fsdp_conformance.harness import Capability, Conditions, ScenarioFeature
+from fsdp_conformance.harness.adapter.loading import load_adapter
 from fsdp_conformance.harness.controller.outcome import Outcome
 from fsdp_conformance.harness.report.deviation_files import load_deviations
 from fsdp_conformance.harness.search.defaults import AVOIDED_BY_DEFAULT
@@ -22,6 +23,7 @@ from fsdp_conformance.suites.scenarios.confining import confine
 from fsdp_conformance.suites.scenarios.drawing import scenarios
 from fsdp_conformance.suites.scenarios.features_of_set_ups import SET_UPS
 from fsdp_conformance.suites.scenarios.features_of_steps import STEPS
+from fsdp_conformance.suites.test_generated import Scenarios
 from support import SUITE, command, run_pytest, write
 
 ALL = Conditions(frozenset(Capability), 2)
@@ -87,7 +89,9 @@ def test_a_scenario_survives_both_of_its_texts(scenario):
 def test_without_capabilities_only_the_required_part_is_drawn(scenario):
     for each in (scenario, *(confine(s, BARE) for s in shrinking.simpler(scenario))):
         source = texts.as_python(each)
-        assert not re.search(r"Clip|Freeze|Summon|Save|Load|sync=|reentrant", source)
+        assert not re.search(
+            r"Clip|Freeze|Summon|Save|Load|Move|sync=|reentrant|tuning|what=", source
+        )
         assert not re.search(r"strategy|prefetch|precision|offload|replicas", source)
 
 
@@ -96,6 +100,32 @@ def test_without_capabilities_only_the_required_part_is_drawn(scenario):
 def test_steering_leaves_out_a_forward_between_backward_and_step(data):
     scenario = data.draw(scenarios(replace(ALL, deviating={"train.forward_before_step"})))
     assert "Evaluate Step" not in " ".join(type(each).__name__ for each in scenario.steps)
+
+
+@seeded
+@given(scenarios(replace(ALL, spec="0.1")))
+def test_specification_0_1_draws_nothing_of_a_later_one(scenario):
+    later = r"Halve|Move|inference|tuning|call=|hooked|fused|rmsprop"
+    assert not re.search(later, texts.as_python(scenario))
+
+
+@pytest.mark.parametrize("impl", ["torch", "torch-orig-params", "torch-fsdp2"])
+def test_the_default_scenarios_resume_under_an_optimizer_with_state_and_train_on(impl):
+    adapter, drawn = load_adapter(impl), []
+    known = load_deviations(adapter.deviations)
+    known = [each for each in known if each.holds_for([impl], adapter.version, "sim")]
+    conditions = conditions_for(frozenset(adapter.capabilities), 2, known)
+
+    def note(example):
+        drawn.append(texts.decode(example))
+        return Outcome(Status.PASSED, "")
+
+    Search(Scenarios(), conditions, note, Plan()).run(40)
+
+    resuming = re.compile(r"Step.*Save\(kind.*Load.*Accumulate.*Step.*Accumulate", re.DOTALL)
+    stateful = [texts.as_python(each.steps) for each in drawn if each.optimizer != "sgd"]
+    assert resuming.search(stateful[0])
+    assert sum(bool(resuming.search(steps)) for steps in stateful) >= 4
 
 
 def test_a_default_that_names_a_case_spares_a_library_that_fails_only_others():

@@ -5,8 +5,10 @@ import torch
 from torch import nn
 
 from fsdp_conformance import models
-from fsdp_conformance.harness import default_loss
+from fsdp_conformance.harness import HostMeter, default_loss
 from fsdp_conformance.harness.probes.structures import named_tensors
+from fsdp_conformance.models.decoder import Decoder
+from fsdp_conformance.suites._optimizers import muon
 from fsdp_conformance.suites._units import owned
 
 SMALL = [
@@ -95,3 +97,35 @@ def test_resnet50():
     assert sum(weight.numel() for weight in model.parameters()) == 25_557_032
     assert sum(isinstance(module, nn.SyncBatchNorm) for module in model.modules()) == 53
     assert output.shape == (1, 1000)
+
+
+def test_the_decoders_cache_gives_what_one_forward_over_all_words_does():
+    torch.manual_seed(0)
+    model = Decoder().double()
+    (words,) = model.batch(torch.Generator().manual_seed(0))
+    torch.testing.assert_close(model.generate(words), model(words))
+    assert not torch.allclose(model(words)[:, -1], model(words[:, -1:])[:, -1], atol=1e-3)
+
+
+def test_the_references_muon_is_torchs_but_for_rounding():
+    torch.manual_seed(0)
+    grad, steps = torch.randn(8, 5), []
+    for dtype in (torch.float32, torch.float64):
+        weight = torch.nn.Parameter(torch.zeros(8, 5, dtype=dtype))
+        weight.grad = grad.to(dtype)
+        muon([weight]).step()
+        steps.append(weight.detach().double())
+    assert 0 < torch.dist(*steps) < 0.03 * steps[1].norm()
+
+
+def test_the_host_meter_follows_memory_and_not_views():
+    earlier = torch.ones(100)
+    with HostMeter() as meter:
+        kept = torch.ones(1000)
+        views = [kept[:10], earlier[:10], earlier.add_(1)]
+        torch.ones(500)
+        assert (meter.held(), meter.peak(), meter.peak()) == (4000, 6000, 4000)
+        del kept
+        assert meter.held() == 4000
+        views.clear()
+        assert meter.held() == 0

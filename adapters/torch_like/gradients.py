@@ -42,7 +42,7 @@ class Gradients(Tree):
 
     def step_in_backward(self) -> None:
         # Only now, since the package warns as it is imported.
-        from torch.distributed.optim import _apply_optimizer_in_backward
+        from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
 
         factory: Any = self.recipe.optimizer
         _apply_optimizer_in_backward(factory, self.optimized.values(), {}, register_hook=False)

@@ -44,6 +44,8 @@ SAMPLES = {
         *("accumulate.sums", "clip.below_limit", "ignored.contains_unit", "rewrap.trains_on"),
         *("summon.scope", "summon.writeback_from_cpu", "sync.within_group", "sync.off_by_default"),
         *("state.roll_back", "train.checkpointing", "generated.scenarios"),
+        *("call.generation", "module.randomness", "optim.schedules", "finetune.mixed_dtypes"),
+        *("optim.implementations[fused-plain-w2]", "scale.sizes[large-w2]", "memory.host"),
     ),
 }
 """The riskiest first."""

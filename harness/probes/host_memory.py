@@ -20,7 +20,7 @@ class HostMeter(TorchDispatchMode):
     workspace = 0
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._peak = 0
 

@@ -96,9 +96,9 @@ class _Player:
         )
         if scenario.tuning is not None:
             world.require(Capability.TUNINGS, *recipe.needs())
-            tunings = world.adapter.tunings(recipe) or [None]
-            options = replace(recipe.options, tuning=tunings[scenario.tuning % len(tunings)])
-            recipe = replace(recipe, options=options)
+            if tunings := world.adapter.tunings(recipe):
+                options = replace(recipe.options, tuning=tunings[scenario.tuning % len(tunings)])
+                recipe = replace(recipe, options=options)
         return world.trial(recipe)
 
     def take(self, action: say.Action) -> None:

@@ -25,3 +25,11 @@ def join(device="cpu", *, as_cuda=False):
         torch.accelerator.set_device_index(rank)
         backend = simulator.BACKEND
     dist.init_process_group(backend, f"file://{STORE}", rank=rank, world_size=size)
+
+
+def attempt(label, action):
+    """Print what `action` returns, or the first line of its error."""
+    try:
+        print(f"{label}: {action()}")
+    except Exception as error:
+        print(f"{label}: {str(error).splitlines()[0]}")

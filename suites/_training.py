@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,14 +50,26 @@ def exact_steps(trial: Trial, steps: int = 2) -> None:
     trial.check_state()
 
 
+def end_step(trial: Trial) -> None:
+    """`Trial.finish_step`, fit for any precision. In fp32 it does not read the state, which could
+    refresh a library's stale copy."""
+    __tracebackhide__ = True
+    trial.finish_step()
+    if trial.recipe.options.precision:
+        trial.realign()
+
+
+def step_by(trial: Trial, forward: Callable[[], Pass]) -> None:
+    __tracebackhide__ = True
+    trial.backward(forward())
+    end_step(trial)
+
+
 def train_by(trial: Trial, forward: Callable[[], Pass], steps: int = 2) -> None:
     """`Trial.train` with another forward, and fit for any precision."""
     __tracebackhide__ = True
     for _ in range(steps):
-        trial.backward(forward())
-        trial.finish_step()
-        if trial.recipe.options.precision:
-            trial.realign()
+        step_by(trial, forward)
     trial.check_state()
 
 
@@ -108,6 +120,15 @@ def evaluate(trial: Trial) -> None:
     with torch.no_grad():
         trial.forward()
     trial.set_mode(True)
+
+
+def partly_frozen_trial(
+    world: World, model: Callable[[], nn.Module], units: Sequence[str], **arguments: Any
+) -> Trial:
+    """Frozen weights may be kept in bf16 here, which is left to `precision.frozen_weights`."""
+    trial = world.trial(world.recipe(lambda: model().bfloat16().float(), units, **arguments))
+    trial.frozen_dtypes = not arguments.get("precision")
+    return trial
 
 
 def frozen(factory: Callable[[], nn.Module], paths: Iterable[str]) -> Callable[[], nn.Module]:

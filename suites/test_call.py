@@ -20,7 +20,7 @@ from fsdp_conformance.suites._calling import (
     train_packed,
 )
 from fsdp_conformance.suites._cases import Arguments, cases, each_casting, total
-from fsdp_conformance.suites._training import train_by
+from fsdp_conformance.suites._training import end_step, train_by
 
 
 @clause("call.containers", Level.OPTIONAL, effect=Effect.INTERFACE, since="0.2.1")
@@ -128,7 +128,8 @@ def train_returning(world: World, extra: Script, used: bool, options: Arguments)
 )
 def test_results(fsdp_world: World, extra: tuple[Script, bool], options: Arguments) -> None:
     """Beside its output, a unit must be able to return its input, that output again, a loss, a
-    value without a gradient or without its parameters in it, or one that is never used."""
+    value without a gradient or without its parameters in it, or one that is never
+    used."""
     train_returning(fsdp_world, *extra, options)
 
 
@@ -150,8 +151,8 @@ def test_empty_batch(fsdp_world: World, options: Arguments) -> None:
     for idle in (world.size - 1, 0):
         (x,) = trial.batch()
         trial.backward(trial.forward(x[:0] if world.rank == idle else x), loss=total)
-        trial.finish_step()
-        trial.realign()
+        end_step(trial)
+    trial.check_state()
 
 
 def assert_written(

@@ -15,7 +15,7 @@ from torch.utils import checkpoint as recomputing
 from fsdp_conformance.harness import Capability, Level, Pass, Profile, World, clause, default_loss
 from fsdp_conformance.models.scripted import Caller, Script, chain
 from fsdp_conformance.suites._cases import Arguments, cases, each_casting, each_storage
-from fsdp_conformance.suites._training import train_by
+from fsdp_conformance.suites._training import step_by, train_by
 
 
 @clause("call.inference_mode", Level.RECOMMENDED, since="0.2.1")
@@ -27,8 +27,8 @@ def test_inference_mode(fsdp_world: World, steps: int, options: Arguments) -> No
     trial = fsdp_world.trial(fsdp_world.recipe(Caller, Caller.UNITS, **options))
 
     for count in (steps, 1):
-        if count:
-            train_by(trial, trial.forward, count)
+        for _ in range(count):
+            step_by(trial, trial.forward)
         with torch.inference_mode():
             trial.forward(trial.batch()[0].detach())
     train_by(trial, trial.forward, 1)

@@ -24,7 +24,7 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.models.decoder import Decoder, decode
 from fsdp_conformance.models.scripted import Caller, Script, chain
 from fsdp_conformance.suites._cases import Arguments, cases, each_casting, each_storage, total, when
-from fsdp_conformance.suites._training import train_by
+from fsdp_conformance.suites._training import end_step, step_by, train_by
 
 
 def generate_between_steps(trial: Trial, generate: Script) -> None:
@@ -33,7 +33,8 @@ def generate_between_steps(trial: Trial, generate: Script) -> None:
         trial.set_mode(False)
         generate()
         trial.set_mode(True)
-        train_by(trial, trial.forward, 1)
+        step_by(trial, trial.forward)
+    trial.check_state()
 
 
 @clause("call.generation", Level.OPTIONAL, since="0.2.1")
@@ -93,7 +94,8 @@ def test_methods(fsdp_world: World, options: Arguments) -> None:
     trial = fsdp_world.trial(recipe)
 
     for forward in (partial(trial.call_method, "encode"), trial.forward) * 2:
-        train_by(trial, forward, 1)
+        step_by(trial, forward)
+    trial.check_state()
 
 
 @clause("call.outside_unit", Level.RECOMMENDED, profile=Profile.IRREGULAR, since="0.2.1")
@@ -141,7 +143,7 @@ def test_inner_unit(fsdp_world: World, when: str, options: Arguments) -> None:
 
     with world.may_refuse(Situation.INNER_UNIT_CALLED):
         if when == "before":
-            train_by(trial, partial(in_pieces, trial), 1)
+            step_by(trial, partial(in_pieces, trial))
         train_by(trial, partial(in_pieces, trial) if when == "after" else before_root)
 
 
@@ -215,5 +217,5 @@ def test_loss_in_pieces(fsdp_world: World, joined: tuple[str, ...], options: Arg
 
     for _ in range(2):
         trial.backward(forward(), loss=total)
-        trial.finish_step()
-        trial.realign()
+        end_step(trial)
+    trial.check_state()

@@ -14,6 +14,7 @@ from fsdp_conformance.harness import (
     Effect,
     Level,
     World,
+    assert_close,
     clause,
     precondition,
 )
@@ -37,6 +38,29 @@ def test_any_order(fsdp_world: World, order: float) -> None:
 
     trial.finish_step()
     trial.check_state()
+
+
+@clause(
+    "clip.fp16_gradients",
+    Level.RECOMMENDED,
+    needs=[Capability.CLIP, Capability.LOW_PRECISION_MASTERS],
+    since="0.2.1",
+)
+def test_fp16_gradients(fsdp_world: World) -> None:
+    """In a model that is built in fp16, the norm should not overflow merely because its square
+    does."""
+    world = fsdp_world
+    sharded = world.shard(world.recipe(lambda: TwoGains().half(), ["b"]))
+    x = torch.tensor([0, 0, 0, 0, 512], dtype=torch.float16, device=world.device)
+    ranks = world.size if world.adapter.gradient_reduction == "sum" else 1
+    sharded.backward(total(sharded.forward(x)) / ranks)
+
+    norm = sharded.clip_grad_norm(1, 2.0)
+
+    right = torch.tensor(512 * 2**0.5)
+    assert_close(
+        norm, right, "wrong gradient norm", 4 * torch.finfo(torch.float16).eps * float(right)
+    )
 
 
 @clause("clip.plain_functions", Level.OPTIONAL, needs=[*ROOT, Capability.PLAIN_CLIP], since="0.2.1")

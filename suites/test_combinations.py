@@ -20,7 +20,6 @@ from fsdp_conformance.harness import (
     Precision,
     Profile,
     Strategy,
-    Trial,
     World,
     adam,
     assert_same_tensors,
@@ -43,7 +42,13 @@ from fsdp_conformance.suites._saving import (
     resume,
 )
 from fsdp_conformance.suites._summoning import nested
-from fsdp_conformance.suites._training import evaluate, frozen, train_by
+from fsdp_conformance.suites._training import (
+    end_step,
+    evaluate,
+    frozen,
+    partly_frozen_trial,
+    train_by,
+)
 
 WIDE = Precision(torch.bfloat16, torch.float32)
 
@@ -79,15 +84,15 @@ def test_checkpointing_around(
     """A checkpoint around two units and what lies between them must recompute what forward
     computed: where they get inputs of a wider dtype than their own, where one is frozen, where two
     forwards share a backward, and whether or not the recomputation stops early."""
-    build = frozen(lambda: Caller(_recomputed, _widened).bfloat16().float(), freeze)
-    trial = fsdp_world.trial(fsdp_world.recipe(build, Caller.UNITS, precision=precision))
+    build = frozen(partial(Caller, _recomputed, _widened), freeze)
+    trial = partly_frozen_trial(fsdp_world, build, Caller.UNITS, precision=precision)
 
     for _ in range(2):
         with set_checkpoint_early_stop(early_stop):
             passes = [trial.forward() for _ in range(forwards)]
         trial.backward(*passes)
-        trial.finish_step()
-        trial.realign()
+        end_step(trial)
+    trial.check_state()
 
 
 @clause("precision.autocast_options", Level.OPTIONAL, needs=[Capability.AUTOCAST], since="0.2.1")
@@ -103,18 +108,19 @@ def test_autocast_options(fsdp_world: World, options: Arguments) -> None:
             done = trial.forward()
             evaluate(trial)
         trial.backward(done)
-        trial.finish_step()
-        trial.realign()
+        end_step(trial)
+    trial.check_state()
 
 
-def everyday(trial: Trial) -> None:
-    """Accumulation, a step, and an evaluation, twice."""
+def everyday(world: World, **options: Any) -> None:
+    """With a frozen unit: accumulation, a step, and an evaluation, twice."""
     __tracebackhide__ = True
+    trial = partly_frozen_trial(world, frozen(Nested, ["inner.core"]), Nested.UNITS, **options)
     for passes in (1, 1 if trial.recipe.options.cpu_offload else 2):
         accumulate(trial, *[SYNC] * passes)
-        trial.finish_step()
-        trial.realign()
+        end_step(trial)
         evaluate(trial)
+    trial.check_state()
 
 
 each_further = cases(
@@ -126,17 +132,13 @@ each_further = cases(
 )
 
 
-def partly_trained() -> nn.Module:
-    return frozen(lambda: Nested().bfloat16().float(), ["inner.core"])()
-
-
 @clause("scale.one_rank", Level.OPTIONAL, since="0.2.1")
 @world_size(1)
 @each_further
 def test_one_rank(fsdp_world: World, options: Arguments) -> None:
     """On one rank, where a library takes short cuts, a model with a frozen unit must train and
     evaluate under mixed precision, under offload, and where units stay gathered."""
-    everyday(fsdp_world.trial(fsdp_world.recipe(partly_trained, Nested.UNITS, **options)))
+    everyday(fsdp_world, **options)
 
 
 @clause("hybrid.options", Level.OPTIONAL, needs=[Capability.HYBRID], since="0.2.1")
@@ -145,8 +147,7 @@ def test_one_rank(fsdp_world: World, options: Arguments) -> None:
 def test_hybrid_options(fsdp_world: World, options: Arguments) -> None:
     """With 2 replicas of 2 shards, a model with a frozen unit must train and evaluate under mixed
     precision, under offload, and where units stay gathered."""
-    recipe = fsdp_world.recipe(partly_trained, Nested.UNITS, replicas=2, **options)
-    everyday(fsdp_world.trial(recipe))
+    everyday(fsdp_world, replicas=2, **options)
 
 
 @clause("state.resume_one_rank", Level.OPTIONAL, effect=Effect.LOST_STATE, since="0.2.1")

@@ -22,6 +22,7 @@ from fsdp_conformance.harness import (
     adam,
     adamw,
     clause,
+    momentum,
     pairwise,
 )
 from fsdp_conformance.models.gains import Gain
@@ -39,7 +40,14 @@ from fsdp_conformance.suites._saving import (
     stranger,
     trained,
 )
-from fsdp_conformance.suites._training import evaluate, frozen, modules_of, train_by
+from fsdp_conformance.suites._training import (
+    evaluate,
+    frozen,
+    modules_of,
+    partly_frozen_trial,
+    step_by,
+    train_by,
+)
 
 BF16 = torch.bfloat16
 WRAPPINGS = {"blocks": Lora.UNITS, "apart": (*Lora.UNITS, *Lora.UPDATES)}
@@ -59,12 +67,12 @@ def lora_uses(units: Sequence[str], reentrant: bool | None, **_: object) -> list
 
 def over_trainable(parameters: Iterable[Any]) -> torch.optim.Optimizer:
     """An optimizer that never hears of the frozen parameters."""
-    return adamw([each for each in parameters if isinstance(each, dict) or each.requires_grad])
+    return momentum([each for each in parameters if isinstance(each, dict) or each.requires_grad])
 
 
 def lora_trial(world: World, units: Sequence[str], model: Any = Lora, **more: Any) -> Trial:
     world.require(*sharing(units))
-    return world.trial(world.recipe(model, units, optimizer=over_trainable, **more))
+    return partly_frozen_trial(world, model, units, optimizer=over_trainable, **more)
 
 
 @clause("finetune.lora", Level.OPTIONAL, uses=lora_uses, since="0.2.1")
@@ -85,11 +93,7 @@ def test_lora(
     mixed precision, activation checkpointing and offload. No input requires a gradient, the root is
     wholly frozen, and the optimizer has only the trainable parameters."""
     fsdp_world.require(*lora_uses(units, reentrant))
-
-    def build() -> nn.Module:
-        # Frozen weights that a cast would change are left to `precision.frozen_weights`.
-        return Lora(BF16, reentrant).float()
-
+    build = partial(Lora, reentrant=reentrant)
     trial = lora_trial(fsdp_world, units, build, precision=precision, cpu_offload=offload)
     train_by(trial, trial.forward)
     evaluate(trial)
@@ -101,11 +105,13 @@ def test_lora(
 def test_low_base(fsdp_world: World, units: Sequence[str], options: Arguments) -> None:
     """With frozen weights in bf16, LoRA's updates must be trained in fp32 and the frozen weights
     must stay as they are, or the mix of dtypes must be refused."""
+    fsdp_world.require(*sharing(units))
+    recipe = fsdp_world.recipe(partial(Lora, BF16), units, optimizer=over_trainable, **options)
     with fsdp_world.may_refuse(Situation.MIXED_DTYPES):
-        trial = lora_trial(fsdp_world, units, partial(Lora, BF16), **options)
+        trial = fsdp_world.trial(recipe)
         trial.computes_in(BF16)
         for _ in range(2):
-            train_by(trial, trial.forward, 1)
+            step_by(trial, trial.forward)
             trial.realign()
 
 
@@ -160,6 +166,7 @@ def test_from_meta(fsdp_world: World, units: Sequence[str], options: Arguments) 
 
     recipe = world.recipe(on_meta, units, optimizer=adamw, meta_init=True, **options)
     trial = world.trial(recipe, reference=pretrained)
+    trial.frozen_dtypes = not options
 
     trial.sharded.load_state_dict(trial.recipe.model().state_dict())
 
@@ -263,7 +270,7 @@ def test_merge(fsdp_world: World, units: Sequence[str]) -> None:
 def test_own_reference(fsdp_world: World, units: Sequence[str], options: Arguments) -> None:
     """LoRA must be able to run without its updates and without gradients, before and after each
     forward of training, as it does where it is its own reference model."""
-    trial = lora_trial(fsdp_world, units, lambda: Lora(BF16).float(), **options)
+    trial = lora_trial(fsdp_world, units, **options)
     adapted = [modules[path] for modules in modules_of(trial) for path in Lora.ADAPTED]
 
     def without_updates() -> None:
@@ -303,12 +310,12 @@ def test_second_model(fsdp_world: World, role: str, options: Arguments) -> None:
     world = fsdp_world
 
     def build() -> nn.Module:
-        model = frozen(Caller, ["weight", "bias", "a", "b"])().bfloat16().float()
+        model = frozen(Caller, ["weight", "bias", "a", "b"])()
         model.add_module("spare", Gain())
         return model
 
     trial = world.trial(world.recipe(Caller, Caller.UNITS, **options))
-    second = world.trial(world.recipe(world.seeded(build, 1), (*Caller.UNITS, "spare"), **options))
+    second = partly_frozen_trial(world, world.seeded(build, 1), (*Caller.UNITS, "spare"), **options)
 
     def forward() -> Pass:
         if role == "critic":

@@ -6,6 +6,7 @@ import gc
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -104,20 +105,25 @@ def _drop_forward(model: Sharded, x: torch.Tensor) -> None:
 
 ROUNDS: dict[str, tuple[Callable[[Sharded, torch.Tensor], None], Arguments]] = {
     "plain": (_train, {}),
-    "no_sync": (lambda model, x: _train(model, x, sync=False), {}),
+    "no_sync": (partial(_train, sync=False), {}),
     "evaluation": (_evaluate, {}),
     "dropped_forward": (_drop_forward, {}),
     "bf16": (_train, {"precision": LOW}),
     "offload": (_train, {"cpu_offload": True}),
     "grad_op": (_train, {"strategy": Strategy.GRAD_OP}),
+    "offload_no_sync": (partial(_train, sync=False), {"cpu_offload": True, "precision": LOW}),
     "hybrid": (_train, {"replicas": 1}),
 }
+
+
+def _syncing(round: tuple[object, Arguments]) -> list[Capability]:
+    return [Capability.NO_SYNC] * isinstance(round[0], partial)
 
 
 @clause(
     "memory.no_leaks",
     Level.OPTIONAL,
-    uses=when(Capability.NO_SYNC, round=ROUNDS["no_sync"]),
+    uses=_syncing,
     since="0.2.1",
 )
 @cases("round", **ROUNDS)
@@ -126,7 +132,7 @@ def test_no_leaks(fsdp_world: World, round: tuple[Callable[..., None], Arguments
     collector's help: in training under any option, in evaluation, or over forwards whose results
     are dropped."""
     world, sizes, (act, options) = fsdp_world, sizes_on(fsdp_world), round
-    world.require(*[Capability.NO_SYNC] * (round is ROUNDS["no_sync"]))
+    world.require(*_syncing(round))
     x, device, held = ones(world, sizes, **options), Meter(world.device), []
     with HostMeter() as host:
         model = stack(world, 3, sizes, **options)
@@ -166,9 +172,9 @@ def test_objects(fsdp_world: World) -> None:
 
 def assert_peak_rises(world: World, what: str, shares: float, ready: Any, **more: Any) -> None:
     """`ready` gives what to measure. It takes a stack that has had a step under Adam, and what
-    builds a plain state for it."""
+    builds a plain state for it. Afterwards the device may hold no more than before."""
     __tracebackhide__ = True
-    sizes, rises = sizes_on(world), []
+    sizes, rises, kept = sizes_on(world), [], []
     for depth in DEPTHS:
         meter = Meter(world.device)
         model = stack(world, depth, sizes, optimizer=adam, **more)
@@ -178,6 +184,10 @@ def assert_peak_rises(world: World, what: str, shares: float, ready: Any, **more
         meter.peak()
         act()
         rises.append(meter.peak() - before)
+        del act
+        gc.collect()
+        kept.append(meter.held() - before)
+    assert_within(sizes, f"after {what}", kept, sizes.layer(0), sizes.spare(working=False))
     assert_within(sizes, f"the peak of {what}", rises, sizes.layer(shares), sizes.spare(True))
 
 

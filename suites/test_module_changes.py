@@ -27,7 +27,14 @@ from fsdp_conformance.models.flows import Modal
 from fsdp_conformance.models.gains import TwoGains
 from fsdp_conformance.suites._cases import LOW, Arguments, cases, each_storage, total
 from fsdp_conformance.suites._checks import assert_dtype, copies
-from fsdp_conformance.suites._training import halve_in_place, halve_weights, modules_of, train_by
+from fsdp_conformance.suites._training import (
+    end_step,
+    halve_in_place,
+    halve_weights,
+    modules_of,
+    step_by,
+    train_by,
+)
 
 ROOT = [Capability.ROOT_MODULE]
 Change = Callable[[Any], object]
@@ -94,7 +101,7 @@ def test_moves(fsdp_world: World, move: Any, held: bool, options: Arguments) -> 
     world = fsdp_world
     world.require_accelerator("moving a model")
     trial = world.trial(world.recipe(Nested, Nested.UNITS, **options))
-    train_by(trial, trial.forward, 1)
+    step_by(trial, trial.forward)
     if held:
         trial.backward(trial.forward())
 
@@ -107,8 +114,7 @@ def test_moves(fsdp_world: World, move: Any, held: bool, options: Arguments) -> 
 
     trial.check_state()
     if held:
-        trial.finish_step()
-        trial.realign()
+        end_step(trial)
     train_by(trial, trial.forward)
 
 
@@ -196,7 +202,7 @@ def test_copies(fsdp_world: World, steps: int) -> None:
     with world.may_refuse(Situation.COPY):
         twins += map(copy.deepcopy, (trial.sharded.root_module(), trial.reference.model))
         twins.append(copy.deepcopy(trial.baseline.model))
-    train_by(trial, trial.forward, 1)
+    step_by(trial, trial.forward)
 
     if twins:
         with torch.no_grad():

@@ -35,6 +35,7 @@ from fsdp_conformance.suites._training import (
     exact_trial,
     halve_gradients,
     parameters_of,
+    step_by,
     train_by,
 )
 
@@ -197,7 +198,7 @@ def test_averaged_weights(fsdp_world: World, options: Arguments) -> None:
     expected = {name: each.detach().float() for name, each in averaged.reference.masters.items()}
 
     for step in range(2):
-        train_by(trial, trial.forward, 1)
+        step_by(trial, trial.forward)
         for kept, weight in zip(parameters_of(averaged)[0], parameters_of(trial)[0], strict=True):
             kept.detach().copy_(average(kept.detach(), weight.detach(), step))
         state = trial.sharded.full_state()

@@ -14,7 +14,7 @@ from fsdp_conformance.harness import Capability, Level, World, adamw, clause
 from fsdp_conformance.suites._cases import LOW, cases
 from fsdp_conformance.suites._pretrained import FAMILIES, LORA, Family
 from fsdp_conformance.suites._saving import Checkpoint, each_checkpoint, resume
-from fsdp_conformance.suites._training import train_by
+from fsdp_conformance.suites._training import partly_frozen_trial, train_by
 
 each_family = cases("family", **FAMILIES)
 
@@ -55,10 +55,7 @@ def test_mixed_precision(fsdp_world: World, family: Family) -> None:
 
     The experts are left out, since a rounding may send a token to another."""
     fsdp_world.require(*uses(family))
-    recipe = fsdp_world.recipe(
-        lambda: family.build().bfloat16().float(), family.units, precision=LOW
-    )
-    trial = fsdp_world.trial(recipe)
+    trial = partly_frozen_trial(fsdp_world, family.build, family.units, precision=LOW)
     train_by(trial, trial.forward)
 
 

@@ -262,3 +262,30 @@ def test_by_hand(fsdp_world: World, capability: Capability, options: Arguments) 
     fsdp_world.require(capability)
     in_backward = capability == Capability.STEP_IN_BACKWARD
     assert_race_free(fsdp_world, _CONTROLS[capability], in_backward=in_backward, **options)
+
+
+@clause("stream.combinations", Level.OPTIONAL, since="0.2.1")
+@world_size(4)
+@pairwise(
+    replicas={"flat": None, "two-by-two": 2, "one-shard": 4},
+    offload=OFFLOADS,
+    precision=PRECISIONS,
+    model={"plain": {}, "frozen": {"freeze": True}, "checkpointed": {"checkpointed": True}},
+)
+def test_combinations(
+    fsdp_world: World,
+    replicas: int | None,
+    offload: bool,
+    precision: Precision | None,
+    model: Arguments,
+) -> None:
+    """Accumulation and evaluation must be free of races where hybrid sharding, offload, mixed
+    precision, a frozen unit and activation checkpointing meet."""
+
+    def program(loop: Loop) -> None:
+        with torch.no_grad():
+            loop.forward()
+        loop.backward()
+
+    options = {"replicas": replicas, "cpu_offload": offload, "precision": precision}
+    assert_race_free(fsdp_world, program, **options, **model)

@@ -22,6 +22,7 @@ from fsdp_conformance.harness import (
     min_world_size,
 )
 from fsdp_conformance.models import Nested
+from fsdp_conformance.models.decoder import Decoder, decode
 from fsdp_conformance.models.gains import TwoGains
 from fsdp_conformance.models.scripted import Caller
 from fsdp_conformance.suites._cases import (
@@ -32,7 +33,7 @@ from fsdp_conformance.suites._cases import (
     when,
 )
 from fsdp_conformance.suites._checks import assert_dtype, copies
-from fsdp_conformance.suites._training import exact_steps, exact_trial, train_by
+from fsdp_conformance.suites._training import end_step, exact_steps, exact_trial, step_by, train_by
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -57,8 +58,26 @@ def test_unshard(fsdp_world: World, wait: bool, options: Arguments) -> None:
         sharded.reshard("")
         assert not trial.probe.gathered(), "a unit that was freed by hand is still gathered"
         trial.backward(done)
-        trial.finish_step()
-        trial.realign()
+        end_step(trial)
+    trial.check_state()
+
+
+@clause("call.generation_gathered", Level.OPTIONAL, needs=[Capability.UNSHARD], since="0.2.1")
+@each_casting
+def test_generation_gathered(fsdp_world: World, options: Arguments) -> None:
+    """A model whose units are all gathered by hand must be able to generate between steps, and must
+    train on once they are freed."""
+    trial = fsdp_world.trial(fsdp_world.recipe(Decoder, Decoder.UNITS, **options))
+    units = ("", *Decoder.UNITS)
+
+    for _ in range(2):
+        step_by(trial, trial.forward)
+        for unit in units:
+            trial.sharded.unshard(unit, wait=True)
+        trial.call(decode)
+        for unit in units:
+            trial.sharded.reshard(unit)
+    train_by(trial, trial.forward, 1)
 
 
 @clause(
@@ -84,8 +103,8 @@ def test_keep_gathered(fsdp_world: World, sync: bool, options: Arguments) -> Non
             assert trial.probe.gathered() == owners, "a unit that should be kept has been freed"
         trial.backward(trial.forward())
         assert not trial.probe.gathered(), "a unit is still gathered after the last backward"
-        trial.finish_step()
-        trial.realign()
+        end_step(trial)
+    trial.check_state()
 
 
 @clause(
@@ -189,5 +208,5 @@ def test_summon_grads(fsdp_world: World, writeback: bool, options: Arguments) ->
             trial.check_grads(copies(grads))
             for grad in (each for side in sides for each in side.values() if writeback):
                 grad.mul_(-0.5)
-        trial.finish_step()
-        trial.realign()
+        end_step(trial)
+    trial.check_state()

@@ -13,7 +13,13 @@ from fsdp_conformance.models import Nested
 from fsdp_conformance.models.scales import Scales
 from fsdp_conformance.suites._cases import Arguments, cases, each_casting, total
 from fsdp_conformance.suites._saving import spare_batch
-from fsdp_conformance.suites._training import each_part, exact_steps, exact_trial, train_by
+from fsdp_conformance.suites._training import (
+    each_part,
+    exact_steps,
+    exact_trial,
+    step_by,
+    train_by,
+)
 
 
 class Interruption(Exception):
@@ -65,7 +71,7 @@ def test_recovery(fsdp_world: World, in_backward: bool, options: Arguments) -> N
     """After a forward or a backward that raised half way on all ranks, recovering and forgetting
     the gradients must let training go on as if that pass had not been made."""
     trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS, **options))
-    train_by(trial, trial.forward, 1)
+    step_by(trial, trial.forward)
     (x,) = spare_batch(trial)
 
     def later(module: object, given: object, output: Tensor) -> None:

@@ -25,10 +25,11 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.suites._cases import Arguments, cases
 from fsdp_conformance.suites._gradients import LOCAL, SYNC, accumulate
 from fsdp_conformance.suites._racing import Loop, assert_race_free
-from fsdp_conformance.suites._saving import Checkpoint, each_checkpoint, resume
-from fsdp_conformance.suites._training import evaluate
+from fsdp_conformance.suites._saving import SHARDED, WHOLE, Checkpoint, resume
+from fsdp_conformance.suites._training import end_step, evaluate
 
 TUNINGS = [Capability.TUNINGS]
+FP16 = Precision(torch.float16)
 
 
 class Varied(nn.Sequential):
@@ -70,9 +71,7 @@ def train_tuned(world: World, **options: Any) -> None:
             accumulate(trial, *passes)
             if clips:
                 trial.clip(0.1, 2.0)
-            trial.finish_step()
-            if "precision" in options:
-                trial.realign()
+            end_step(trial)
         evaluate(trial)
         trial.check_state()
 
@@ -86,9 +85,7 @@ def train_tuned(world: World, **options: Any) -> None:
     uses=[Capability.NO_SYNC, Capability.CLIP],
     since="0.2.1",
 )
-@cases(
-    "options", plain={}, fp16={"precision": Precision(torch.float16)}, offload={"cpu_offload": True}
-)
+@cases("options", plain={}, fp16={"precision": FP16}, offload={"cpu_offload": True})
 def test_tunings(fsdp_world: World, options: Arguments) -> None:
     """Under each of a library's tunings, training, accumulation, clipping and evaluation must be
     right, also with mixed precision and with offload."""
@@ -111,16 +108,19 @@ def test_tunings_on_four_ranks(fsdp_world: World, replicas: int | None) -> None:
 
 
 @clause("state.tunings", Level.OPTIONAL, needs=TUNINGS, effect=Effect.LOST_STATE, since="0.2.1")
-@each_checkpoint
-def test_resume(fsdp_world: World, tmp_path: Path, checkpoint: Checkpoint) -> None:
+@cases("course", whole=(WHOLE, None), sharded=(SHARDED, None), sharded_fp16=(SHARDED, FP16))
+def test_resume(
+    fsdp_world: World, tmp_path: Path, course: tuple[Checkpoint, Precision | None]
+) -> None:
     """Under each tuning, a checkpoint, whole or sharded, must restore a model and its optimizer."""
+    checkpoint, precision = course
     folders = (tmp_path / str(number) for number in count())
 
     def check(tuning: str) -> None:
-        more = {"units": Varied.UNITS, "optimizer": adam, "tuning": tuning}
+        more = {"units": Varied.UNITS, "optimizer": adam, "tuning": tuning, "precision": precision}
         resume(fsdp_world, checkpoint, next(folders), Varied, **more)
 
-    under_each(fsdp_world, check)
+    under_each(fsdp_world, check, precision=precision)
 
 
 @clause(

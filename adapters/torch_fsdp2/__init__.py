@@ -85,6 +85,7 @@ class Fsdp2Adapter(Adapter):
             Capability.REENTRANT_CHECKPOINT,
             Capability.NO_DEFAULT_SYNC,
             Capability.MOVES_INPUTS,
+            Capability.CPU_TRAINING,
             Capability.LOW_MEMORY_START,
             Capability.LOW_PRECISION_MASTERS,
             Capability.CPU_OFFLOAD,

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.checkpoint.state_dict import StateDictOptions
+from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.adapters._checkpoints import ShardedCheckpoints, full
@@ -28,6 +30,7 @@ CAPABILITIES = (
     Capability.RESHARD_UNITS,
     Capability.META_INIT,
     Capability.DEFERRED_INIT,
+    Capability.INITIAL_STATE,
 )
 WORDING = {Situation.STATE_MISMATCH: Wording(RuntimeError, r"Error\(s\) in loading state_dict")}
 SHIMS = (
@@ -39,6 +42,9 @@ SHIMS = (
 
 def materialise(model: nn.Module, recipe: Recipe) -> None:
     """After sharding: give a model on the meta device its memory and its values."""
+    if recipe.initial_state is not None:
+        options = full(broadcast_from_rank0=True, cpu_offload=recipe.options.cpu_offload)
+        helpers.set_model_state_dict(model, dict(recipe.initial_state), options=options)
     tensors = [*model.parameters(), *model.buffers()]
     if not (recipe.options.meta_init and any(tensor.is_meta for tensor in tensors)):
         return
@@ -83,6 +89,14 @@ class State(Tree, ShardedCheckpoints):
         given = {} if broadcast and self.recipe.group.rank() else dict(state)
         options = full(broadcast_from_rank0=broadcast)
         helpers.set_optimizer_state_dict(self.module, self.optimizer, given, options=options)
+
+    def load_shards(self, directory: Path, optimizer: bool) -> None:
+        if self.recipe.options.tuning != Tuning.IN_PLACE:
+            return super().load_shards(directory, optimizer)
+        shards = self._shards(optimizer)
+        load(shards, checkpoint_id=directory, process_group=self.recipe.group)
+        if optimizer:
+            helpers.set_optimizer_state_dict(self.module, self.optimizer, shards["optimizer"])
 
     def _shard_options(self) -> StateDictOptions | None:
         if self.recipe.options.tuning != Tuning.STATE:

@@ -20,7 +20,7 @@ from fsdp_conformance.harness import Recipe, Strategy, Wrapping
 class Tuning(StrEnum):
     LAST_DIMENSION = "shard_placement_fn"
     SMALLER_GROUP = "reshard_after_forward as a number"
-    DEFAULT_MESH = "the default mesh, a resharded root and unpinned memory"
+    IN_PLACE = "the default mesh, a resharded root, unpinned memory, and loading in place"
     PREFETCH = "explicit prefetching, asynchronous gathers and set_post_optim_event"
     REDUCTION = "sum reductions, with a group and buffers of their own"
     STATE = "flat, offloaded and broadcast optimizer states"
@@ -33,7 +33,7 @@ def suited(recipe: Recipe) -> list[Tuning]:
     whole_world = recipe.group.size() == dist.get_world_size() and not recipe.options.replicas
     needs = {
         Tuning.SMALLER_GROUP: full and shards > 2 and shards % 2 == 0,
-        Tuning.DEFAULT_MESH: full and whole_world and recipe.device.type != "cpu",
+        Tuning.IN_PLACE: full and whole_world and recipe.device.type != "cpu",
         Tuning.PREFETCH: recipe.device.type != "cpu",
     }
     return [each for each in Tuning if needs.get(each, True)]
@@ -46,7 +46,7 @@ def arguments(wrapping: Wrapping, mesh: DeviceMesh) -> dict[str, Any]:
             return {"shard_placement_fn": partial(_last_dimension, mesh.size(mesh.ndim - 1))}
         case Tuning.SMALLER_GROUP:
             return {"reshard_after_forward": 2}
-        case Tuning.DEFAULT_MESH:
+        case Tuning.IN_PLACE:
             unpinned = {"offload_policy": CPUOffloadPolicy(pin_memory=False)}
             chosen = unpinned if wrapping.options.cpu_offload else {}
             return {"mesh": None, "reshard_after_forward": True, **chosen}

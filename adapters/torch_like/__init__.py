@@ -43,6 +43,7 @@ FURTHER_CAPABILITIES = frozenset(
         Capability.TUNINGS,
         Capability.PARTIAL_STATE,
         Capability.UNCAST_INPUTS,
+        Capability.CPU_TRAINING,
     }
 )
 """What the base can serve too, for a library that adds them. With `use_orig_params` it can also

@@ -193,6 +193,15 @@ class Capability(_Documented):
     NO_DEFAULT_SYNC = "no_default_sync", "Nothing is broadcast at the start unless asked for."
     META_INIT = "meta_init", "A model on the meta device is materialised as it is sharded."
     DEFERRED_INIT = "deferred_init", "`Recipe.initialise` fills in a model on the meta device."
+    INITIAL_STATE = (
+        "initial_state",
+        "A model on the meta device can take its values from `Recipe.initial_state`, which only "
+        "rank 0 has.",
+    )
+    CPU_TRAINING = (
+        "cpu_training",
+        "Beside an accelerator, `Recipe.device` can be the CPU, with a group over gloo.",
+    )
     LOW_MEMORY_START = "low_memory_start", "A CPU model goes to the device one unit at a time."
     LOW_PRECISION_MASTERS = (
         "low_precision_masters",
@@ -239,6 +248,7 @@ NEED_AN_ACCELERATOR = frozenset(
     {
         Capability.DEVICE_ID,
         Capability.CPU_INIT,
+        Capability.CPU_TRAINING,
         Capability.MOVES_INPUTS,
         Capability.SYNC_MODULE_STATES,
         Capability.CPU_OFFLOAD,

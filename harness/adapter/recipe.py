@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -194,6 +194,9 @@ class Recipe:
     """Listed units, none inside another, that are gathered and freed as one."""
     methods: tuple[str, ...] = ()
     """Methods of units that use their parameters, such as `generate` or `blocks.0.encode`."""
+    initial_state: Mapping[str, Tensor] | None = None
+    """For a model on the meta device: a plain model's state on rank 0, and nothing on the
+    others."""
 
     def __post_init__(self) -> None:
         if self.mesh is None:
@@ -221,6 +224,7 @@ class Recipe:
             Capability.UNIT_OPTIONS: self.unit_options,
             Capability.JOINED_UNITS: self.joined,
             Capability.FORWARD_METHODS: self.methods,
+            Capability.INITIAL_STATE: self.initial_state is not None,
         }
         options = (each.needs() for each in (self.options, *self.unit_options.values()))
         return _asked(own).union(policy, *options)

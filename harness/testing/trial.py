@@ -65,6 +65,8 @@ class Trial:
         self.model = probe.modules[""]
         self.feed: Callable[[Tensor], Tensor] = lambda tensor: tensor
         """Changes each input on its way to the library, once it has its device and dtype."""
+        self.frozen_dtypes = True
+        """Whether frozen parameters must keep their dtype in the state, as trainable ones must."""
         self._exact = exact
         self.recipe = recipe
         self._world = world
@@ -321,7 +323,8 @@ class Trial:
         actual = self.sharded.full_state() if actual is None else actual
         self._compare(actual, reference, self._allowed(reference, baseline, moved), "state")
         for name, master in self.baseline.masters.items():
-            if name in actual and actual[name].dtype != master.dtype:
+            is_checked = name in actual and (self.frozen_dtypes or master.requires_grad)
+            if is_checked and actual[name].dtype != master.dtype:
                 raise AssertionError(f"state: {name} is {actual[name].dtype}, not {master.dtype}")
         return actual
 

@@ -3,8 +3,9 @@
 import torch
 from planted_call import in_example, in_fsdp2
 from planting import caught_by, modelled_on
+from torch.distributed import ReduceOp, _state_dict_utils
 from torch.distributed.checkpoint import state_dict as helpers
-from torch.distributed.fsdp import _unshard_param_utils, fully_sharded_data_parallel
+from torch.distributed.fsdp import FSDPModule, _unshard_param_utils, fully_sharded_data_parallel
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_init
 from torch.distributed.fsdp._fully_shard._fsdp_common import is_bw
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
@@ -13,6 +14,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from fsdp_conformance.adapters.torch_fsdp2.state import State
 from tinyfsdp import ShardedModel
+from tinyfsdp.unit import Unit
 
 
 @modelled_on("https://github.com/NVIDIA-NeMo/Automodel/issues/3504")
@@ -181,3 +183,100 @@ def a_meta_parameter_forgets_its_dimension(patch):
         original(parameter, whole, *args)
         if whole.is_meta:
             parameter.fsdp_placement = type(parameter.fsdp_placement)(0)
+
+
+@modelled_on("https://github.com/huggingface/trl/pull/4693")
+@in_fsdp2("call.generation_gathered", "plain", "wrong output after 2 steps")
+def a_unit_that_was_gathered_by_hand_is_never_freed_again(patch):
+    """Training then goes on with the weights of that time."""
+
+    @patch.after(FSDPModule, "unshard")
+    def _(unit, **kwargs):
+        unit._get_fsdp_state()._fsdp_param_group.by_hand = True
+
+    @patch.around(FSDPParamGroup, "reshard")
+    def _(original, group):
+        if not hasattr(group, "by_hand"):
+            original(group)
+
+
+@modelled_on("https://github.com/pytorch/pytorch/pull/180665")
+@in_fsdp2("stream.combinations", "two-by-two-offload", "stream race")
+def an_offloaded_gradient_is_freed_while_it_is_copied(patch):
+    """Under hybrid sharding, nothing keeps the reduced buffer until the copy to the host is
+    over."""
+
+    @patch.after(FSDPParamGroup, "post_backward")
+    def _(group, *args):
+        if group.fsdp_params[0].offload_to_cpu:
+            group._all_reduce_state = None
+
+
+@in_fsdp2("init.from_state", "frozen-plain", "wrong gradients after 0 steps: blocks.0")
+def a_model_that_starts_from_a_state_is_all_trainable(patch):
+    """The loaded tensors become new parameters."""
+
+    @patch.after(helpers, "_load_model_state_dict")
+    def _(model, *args):
+        model.requires_grad_()
+
+
+@modelled_on("https://github.com/axolotl-ai-cloud/axolotl/pull/3597")
+@in_fsdp2("memory.from_state", "", "after starting: each layer")
+def a_loaded_shard_is_a_view_of_the_whole_tensor(patch):
+    """So the whole stays on every device."""
+    patch.rewrite(_state_dict_utils._distribute_tensors, ".detach().clone()", ".detach()")
+
+
+@modelled_on("https://github.com/Wan-Video/Wan2.1/pull/277")
+@in_example("memory.released", "inference", "a dropped model leaves")
+def a_registry_keeps_all_units(patch):
+    """So no model is ever freed."""
+    registry = []
+    patch.after(Unit, "__init__")(lambda unit, *args: registry.append(unit))
+
+
+@in_fsdp2("device.cpu_training", "plain", "exactly 2×")
+def gradients_on_the_cpu_are_only_summed(patch):
+    """Its backend is taken to have no average, and nothing divides in its place."""
+
+    @patch.around(_fsdp_collectives, "_get_gradient_divide_factors")
+    def _(original, shards, replicas, dtype, device, *args):
+        summed = (None, None, ReduceOp.SUM, ReduceOp.SUM)
+        return summed if device == "cpu" else original(shards, replicas, dtype, device, *args)
+
+
+@modelled_on("https://github.com/pytorch/pytorch/pull/188990")
+@in_fsdp2("device.cpu_to_cpu", "state", "should be readable, but is freed")
+def what_is_moved_to_the_cpu_is_freed_where_it_was(patch):
+    """Even if that was the CPU."""
+
+    @patch.around(State, "rank0_state_dict")
+    def _(original, sharded):
+        state = original(sharded)
+        if state and sharded.recipe.device.type == "cpu":
+            state["head.bias"].untyped_storage().resize_(0)
+        return state
+
+
+@in_example("module.defaults", "bf16-plain", "the default changed the step")
+def the_reductions_buffer_has_the_default_dtype(patch):
+    """It is made without one."""
+    patch.rewrite(Unit.reduce, "self.slots[0].padded.dtype", "torch.get_default_dtype()")
+
+
+@in_fsdp2("state.resume_arrangements", "unwrapped-root-sharded", "wrong state after loading")
+def a_root_that_is_no_unit_loads_nothing(patch):
+    """Only the root's own hook takes up a checkpoint."""
+
+    @patch.around(State, "load_shards")
+    def _(original, sharded, *args, **kwargs):
+        if isinstance(sharded.module, FSDPModule):
+            original(sharded, *args, **kwargs)
+
+
+@in_example("clip.fp16_gradients", "", "not finite")
+def the_norm_is_squared_in_the_gradients_dtype(patch):
+    """fp16 holds no square of more than 256."""
+    widened = "norm.to(torch.promote_types(norm.dtype, torch.float32))"
+    patch.rewrite(ShardedModel.clip_grad_norm, widened, "norm")

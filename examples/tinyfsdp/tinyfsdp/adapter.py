@@ -85,6 +85,7 @@ class TinyAdapter(Adapter):
             Capability.SUMMON_NON_RECURSIVE,
             Capability.SUMMON_WRITEBACK,
             Capability.NO_DEFAULT_SYNC,
+            Capability.CPU_TRAINING,
             Capability.LOW_MEMORY_START,
             Capability.LOW_PRECISION_MASTERS,
             Capability.MIXED_PRECISION,

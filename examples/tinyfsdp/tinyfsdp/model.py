@@ -91,6 +91,7 @@ class ShardedModel:
         """Scale the gradients down to a norm of at most `max_norm`, and return the norm before."""
         grads = [each.grad for each in self.module.parameters() if each.grad is not None]
         norm = nn.utils.get_total_norm(grads, norm_type).to(self._shared.device)
+        norm = norm.to(torch.promote_types(norm.dtype, torch.float32))  # Its power may overflow.
         if norm_type == math.inf:
             dist.all_reduce(norm, dist.ReduceOp.MAX, self._shared.group)
         else:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fsdp_conformance.adapters.deepspeed import tunings
 from fsdp_conformance.harness import Capability, Options, Precision, Prefetch, Refused, Strategy
 
 CAPABILITIES = (
@@ -21,6 +22,8 @@ CAPABILITIES = (
     Capability.BUFFER_DTYPE,
     Capability.LOSS_SCALING,
     Capability.LOW_PRECISION_MASTERS,
+    Capability.UNCAST_INPUTS,  # The engine casts them only under fp16's `auto_cast`.
+    Capability.TUNINGS,
 )
 SHIMS = (
     "gradient_clipping=0, since the default clips every step",
@@ -71,6 +74,8 @@ def _zero(model: nn.Module, options: Options) -> dict[str, Any]:
     if options.cpu_offload:
         for part in ("offload_param", "offload_optimizer"):
             zero[part] = {"device": "cpu", "pin_memory": True}
+    if options.tuning:
+        zero.update(tunings.SETTINGS[options.tuning])
     return zero
 
 

@@ -26,6 +26,7 @@ CAPABILITIES = (
     Capability.SUMMON_IN_PASS,
     Capability.RANK0_STATE_DICT,
     Capability.LOAD_STATE_DICT,
+    Capability.PARTIAL_STATE,
     Capability.BROADCAST_LOAD,
     Capability.SHARDED_CHECKPOINT,
     Capability.RESHARD_UNITS,
@@ -34,6 +35,8 @@ CAPABILITIES = (
 WORDING = {Situation.STATE_MISMATCH: Wording(RuntimeError, r"Error\(s\) in loading state_dict")}
 SHIMS = (
     "loading a plain model's state ends with refresh_fp32_params, as load_checkpoint does",
+    "the trainable state is module_state_dict's, read inside GatheredParameters, since the "
+    "library's consolidated one reaches rank 0 alone",
     "a checkpoint of another world size goes through ds_to_universal, and load_universal is on "
     "for that load alone",
 )
@@ -92,6 +95,15 @@ class State(Engine):
             raise Refused("the library gathers a state dict for one rank only in the low precision")
         # This is what save_16bit_model writes. Without mixed precision it is in fp32.
         return dict(self.engine._zero3_consolidated_16bit_state_dict() or {})
+
+    def trainable_state_dict(self) -> dict[str, Any]:
+        if (precision := self.recipe.options.precision) and precision.param:
+            raise Refused("the library gathers a state dict only in the low precision")
+        with GatheredParameters([each for each in self.model.parameters() if each.requires_grad]):
+            return dict(self.engine.module_state_dict(exclude_frozen_parameters=True))
+
+    def load_partial_state(self, state: Mapping[str, Tensor]) -> None:
+        self._load(state, strict=False)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self._load(state, strict=True)

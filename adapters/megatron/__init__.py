@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import megatron_fsdp
 import torch.distributed as dist
 from torch import nn
 
-from fsdp_conformance.adapters.megatron import layout, precision, sharded
+from fsdp_conformance.adapters.megatron import layout, precision, sharded, tunings
 from fsdp_conformance.adapters.megatron.sharded import MegatronSharded
 from fsdp_conformance.harness import (
     Adapter,
@@ -19,7 +19,9 @@ from fsdp_conformance.harness import (
     Prefetch,
     Recipe,
     Refused,
+    Situation,
     Strategy,
+    Wording,
 )
 
 # "optim_grads" is not `Strategy.GRAD_OP`: it keeps whole parameters at rest too.
@@ -31,6 +33,9 @@ class MegatronAdapter(Adapter):
     version = megatron_fsdp.__version__
     deviations = Path(__file__).with_name("deviations.toml")
     cuda_on_sim = True
+    wording: Mapping[Situation, Wording] = {
+        Situation.UNSUITED_OPTIMIZER: Wording(NotImplementedError, "not have a sharding strategy"),
+    }
     capabilities = frozenset(
         {
             Capability.CLASS_POLICY,
@@ -38,6 +43,8 @@ class MegatronAdapter(Adapter):
             Capability.UNWRAPPED_ROOT,
             Capability.SUBGROUP,
             Capability.MESH,
+            Capability.ROOT_MODULE,
+            Capability.TUNINGS,
             Capability.NO_SHARD,
             Capability.HYBRID,
             Capability.PREFETCH_OFF,
@@ -60,6 +67,7 @@ class MegatronAdapter(Adapter):
             Capability.LOW_PRECISION_MASTERS,
             Capability.MIXED_PRECISION,
             Capability.REDUCE_DTYPE,
+            Capability.UNCAST_INPUTS,
             Capability.AUTOCAST,
         }
     )
@@ -75,6 +83,9 @@ class MegatronAdapter(Adapter):
             "only its parameters",
             "on gloo, gradient_reduce_div_fusion is off, since it needs NCCL's PREMUL_SUM",
         ]
+
+    def tunings(self, recipe: Recipe) -> Sequence[str]:
+        return list(tunings.ARGUMENTS)
 
     def shard(self, recipe: Recipe) -> MegatronSharded:
         options = recipe.options
@@ -93,6 +104,7 @@ class MegatronAdapter(Adapter):
             init_model_with_meta_device=options.meta_init,
             mixed_precision_policy=precision.prepare(model, options.precision),
             **layout.mesh_arguments(recipe),
+            **(tunings.ARGUMENTS[options.tuning] if options.tuning else {}),
         )
         _configure(wrapper, recipe)
         return MegatronSharded(wrapper, recipe)

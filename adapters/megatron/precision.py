@@ -21,8 +21,10 @@ def prepare(model: nn.Module, precision: Precision | None) -> Any:
     precision = precision or Precision()
     if precision.param is None:
         return MixedPrecisionPolicy(main_params_dtype=None, grad_comm_dtype=precision.reduce)
-    master = next(model.parameters()).dtype
-    for weight in model.parameters():
+    weights = [each for each in model.parameters() if each.is_floating_point()]
+    # Only trainable parameters get masters, and a frozen base may have a narrower dtype.
+    master = next((each for each in weights if each.requires_grad), weights[0]).dtype
+    for weight in weights:
         weight.data = weight.data.to(precision.param)
     return MixedPrecisionPolicy(
         main_params_dtype=master,

@@ -36,8 +36,11 @@ class FairscaleAdapter(Adapter):
             Capability.KEEPS_ROOT_GATHERED,
             Capability.UNWRAPPED_ROOT,
             Capability.UNIT_GROUPS,
+            Capability.UNIT_OPTIONS,
             Capability.SUBGROUP,
             Capability.MESH,
+            Capability.ROOT_MODULE,
+            Capability.TUNINGS,
             Capability.SHARD_GRAD_OP,
             Capability.PREFETCH_OFF,  # It never prefetches.
             Capability.UNIT_PARAMETER_GROUPS,
@@ -48,6 +51,7 @@ class FairscaleAdapter(Adapter):
             Capability.REENTRANT_CHECKPOINT,
             Capability.NO_SYNC,
             Capability.CLIP,
+            Capability.GRADIENT_DIVISOR,
             Capability.STATE_DICT,
             Capability.RANK0_STATE_DICT,
             Capability.LOAD_STATE_DICT,
@@ -75,6 +79,7 @@ class FairscaleAdapter(Adapter):
         Situation.SUMMON_IN_FORWARD: Wording(ValueError, "current state is TrainingState.FORWARD"),
         Situation.SUMMON_IN_BACKWARD: Wording(ValueError, "current state is TrainingState.BACK"),
         Situation.STATE_MISMATCH: Wording(RuntimeError, r"Error\(s\) in loading state_dict"),
+        Situation.CONVERSION: Wording(TypeError, "unexpected keyword argument 'assign'"),
     }
 
     def shims(self, device_type: str) -> Sequence[str]:
@@ -85,6 +90,9 @@ class FairscaleAdapter(Adapter):
 
     def shard(self, recipe: Recipe) -> FairscaleSharded:
         return self.manage(wrappers.shard(recipe), recipe)
+
+    def tunings(self, recipe: Recipe) -> Sequence[str]:
+        return list(wrappers.TUNINGS)
 
     def wrap(self, module: nn.Module, wrapping: Wrapping) -> nn.Module:
         return wrappers.wrap(module, wrapping)

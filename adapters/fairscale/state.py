@@ -19,9 +19,12 @@ class State(Tree):
     def full_state(self) -> dict[str, Tensor]:
         if not self.recipe.rank0_state:
             return _copies(self.state_dict())
-        # The root's own state dict is empty on most ranks, so ask the module inside it.
-        with self.module.summon_full_params(recurse=False, volatile=True):
-            state = _copies(self.module.module.state_dict())
+        # Each unit empties the state dict on most ranks, so ask the modules one by one.
+        state: dict[str, Tensor] = {}
+        with self.module.summon_full_params(volatile=True):
+            for path, module in self.module.named_modules(remove_duplicate=False):
+                module._save_to_state_dict(state, f"{path}." if path else "", False)
+            state = {self.original_name(name): each for name, each in _copies(state).items()}
         if self.module.mixed_precision:
             state |= {
                 name: each.float() for name, each in state.items() if each.is_floating_point()
@@ -33,12 +36,14 @@ class State(Tree):
         return state
 
     def rank0_state_dict(self) -> dict[str, Any]:
-        return self.state_dict()  # `Recipe.rank0_state` has configured the root.
+        return self.state_dict()  # `Recipe.rank0_state` has configured the units.
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.module.load_state_dict(state)
 
     def optimizer_state(self) -> dict[str, Any]:
+        if "" not in self.units:
+            raise Refused("fairscale gathers an optimizer's state through a root unit only")
         if len(self.optimizer.param_groups) > 1:
             raise Refused("fairscale gathers the state of an optimizer with one group only")
         if any(not unit.flatten_parameters for unit in self.units.values()):
@@ -56,7 +61,9 @@ class State(Tree):
         self.optimizer.load_state_dict(self.module.get_shard_from_optim_state_dict(whole))
 
     def save_shards(self, directory: Path, optimizer: bool) -> None:
-        shards = {"model": self.module.local_state_dict()}
+        shards: dict[str, Any] = {
+            "model": {path: self.units[path].local_state_dict() for path in self._outermost()}
+        }
         if optimizer:
             shards["optimizer"] = self.optimizer.state_dict()
         directory.mkdir(parents=True, exist_ok=True)
@@ -64,9 +71,17 @@ class State(Tree):
 
     def load_shards(self, directory: Path, optimizer: bool) -> None:
         shards = torch.load(self._own_file(directory), map_location="cpu", weights_only=True)
-        self.module.load_local_state_dict(shards["model"])
+        for path in self._outermost():
+            self.units[path].load_local_state_dict(shards["model"][path])
         if optimizer:
             self.optimizer.load_state_dict(shards["optimizer"])
+
+    def _outermost(self) -> list[str]:
+        """The root, or the units that lie side by side under a root that is none."""
+        if "" in self.units:
+            return [""]
+        inside = tuple(f"{path}." for path in self.units)
+        return [path for path in self.units if not path.startswith(inside)]
 
     def _own_file(self, directory: Path) -> Path:
         return directory / f"shard{self.recipe.group.rank()}.pt"

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from fairscale.internal.parallel import ProcessGroupName
 from fairscale.nn import auto_wrap, config_auto_wrap_policy, default_auto_wrap_policy, enable_wrap
 from fairscale.nn.data_parallel import FullyShardedDataParallel, auto_wrap_bn
 from torch import nn
@@ -36,6 +37,20 @@ SETTINGS = (
     "auto_wrap_bn under a wrap policy with mixed precision",
 )
 
+TUNINGS: dict[str, dict[str, Any]] = {
+    "no buckets, one group for gathering and reducing, and clear_autocast_cache": {
+        "bucket_cap_mb": 0,
+        "process_group_reduce_scatter": ProcessGroupName.default,
+        "clear_autocast_cache": True,
+    },
+    "a root that is freed after forward, larger buckets, and division after the reduction": {
+        "disable_reshard_on_root": False,
+        "bucket_cap_mb": 1,
+        "gradient_predivide_factor": 1.0,
+    },
+}
+"""Arguments that must change no result. Those that act on different parts share a name."""
+
 
 def shard(recipe: Recipe) -> nn.Module:
     """Wrap the model where it was built, and then move the shards to the device."""
@@ -43,15 +58,19 @@ def shard(recipe: Recipe) -> nn.Module:
     wrapping = Wrapping(device=recipe.device, group=recipe.group, options=recipe.options)
     shared: dict[str, Any] = {"flatten": Capability.PARAMETER_GROUPS not in recipe.needs()}
     if recipe.rank0_state:
-        shared["state_dict_device"] = torch.device("cpu")
+        shared |= {"state_dict_on_rank_0_only": True, "state_dict_device": torch.device("cpu")}
     if isinstance(recipe.units, tuple):
         for path in recipe.unit_paths():
-            own = replace(wrapping, group=recipe.unit_groups.get(path, recipe.group))
+            own = replace(
+                wrapping,
+                group=recipe.unit_groups.get(path, recipe.group),
+                options=recipe.unit_options.get(path, recipe.options),
+            )
             model.set_submodule(path, wrap(model.get_submodule(path), own, **shared))
     else:
         _wrap_inner(model, recipe.units, wrapping, shared)
     if recipe.shard_root:
-        model = wrap(model, wrapping, state_dict_on_rank_0_only=recipe.rank0_state, **shared)
+        model = wrap(model, wrapping, **shared)
     if not recipe.options.cpu_offload:
         return model.to(recipe.device)
     for buffer in model.buffers():
@@ -63,7 +82,7 @@ def wrap(module: nn.Module, wrapping: Wrapping, *, flatten: bool = True, **more:
     """One unit. A flat parameter is frozen or trainable as a whole, so a mixed unit has none."""
     own = [weight for weight in module.parameters() if not hasattr(weight, "_is_sharded")]
     dtypes = {weight.dtype for weight in own}
-    if torch.bfloat16 in dtypes:
+    if dtypes - {torch.float32, torch.float16}:
         raise Refused("fairscale wraps parameters of fp32 or fp16 only")
     arguments = _arguments(wrapping)
     if dtypes == {torch.float16} and not arguments["mixed_precision"]:
@@ -74,8 +93,11 @@ def wrap(module: nn.Module, wrapping: Wrapping, *, flatten: bool = True, **more:
         for weight in own:
             weight.data = weight.data.cpu()
     arguments["flatten_parameters"] = flatten and len({each.requires_grad for each in own}) < 2
-    unit: nn.Module = FullyShardedDataParallel(module, **arguments, **more)
-    return unit
+    unit = FullyShardedDataParallel(module, **arguments, **more)
+    if divisor := wrapping.options.gradient_divisor:
+        unit.set_gradient_divide_factors(pre=1.0, post=divisor, recursive=False)
+    wrapped: nn.Module = unit
+    return wrapped
 
 
 def _arguments(wrapping: Wrapping) -> dict[str, Any]:
@@ -97,6 +119,7 @@ def _arguments(wrapping: Wrapping) -> dict[str, Any]:
         "buffer_dtype": precision.buffer or torch.float32,
         "fp32_reduce_scatter": mixed and precision.reduce == torch.float32,
         "bucket_cap_mb": _BUCKET_MB,
+        **(TUNINGS[options.tuning] if options.tuning else {}),
     }
 
 

@@ -53,6 +53,8 @@ class ErrorKind(StrEnum):
     """Rounding alone would hide a fault."""
     HARNESS = "harness"
     """Any other `HarnessError`."""
+    TOO_FEW_DEVICES = "too-few-devices"
+    """The case has more ranks than the machine has devices for."""
     OUT_OF_MEMORY = "out-of-memory"
     """An allocation failed, or the process got the signal with which the kernel frees memory."""
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh
+from torch.jit._builtins import _register_builtin
 from torch.utils._device import _device_constructors
 
 from . import _device_module
@@ -160,6 +161,8 @@ def _redirect_device_names() -> None:
     for name in (*likes, *makers, "normal", "set_default_device"):
         if hasattr(torch, name):
             _set(torch, name, _translating(getattr(torch, name)))
+            # TorchScript knows operators by identity, and forward-mode autograd scripts some.
+            _register_builtin(getattr(torch, name), f"aten::{name}")
     for name in ("to", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"):
         _set(torch.Tensor, name, _translating(getattr(torch.Tensor, name)))
     for owner in (torch.autocast, torch.amp.GradScaler, DeviceMesh):

@@ -16,7 +16,10 @@ Arguments = Mapping[str, Any]
 
 FP16 = Precision(param=torch.float16, reduce=torch.float16, buffer=torch.float16)
 BF16 = Precision(param=torch.bfloat16, reduce=torch.bfloat16, buffer=torch.bfloat16)
-LOW = Precision(torch.bfloat16)
+LOW, HALF = Precision(torch.bfloat16), Precision(torch.float16)
+"""These two leave buffers alone."""
+LOW_WIDE = Precision(torch.bfloat16, reduce=torch.float32)
+ROOT = [Capability.ROOT_MODULE]
 STRATEGIES = {"full": Strategy.FULL, "grad-op": Strategy.GRAD_OP, "no-shard": Strategy.NONE}
 OFFLOADS = {"resident": False, "offload": True}
 

@@ -125,10 +125,25 @@ def evaluate(trial: Trial) -> None:
 def partly_frozen_trial(
     world: World, model: Callable[[], nn.Module], units: Sequence[str], **arguments: Any
 ) -> Trial:
-    """Frozen weights may be kept in bf16 here, which is left to `precision.frozen_weights`."""
-    trial = world.trial(world.recipe(lambda: model().bfloat16().float(), units, **arguments))
-    trial.frozen_dtypes = not arguments.get("precision")
+    """Under mixed precision, frozen weights may be kept in bf16 here. That is left to
+    `precision.frozen_weights`."""
+    low = bool(arguments.get("precision"))
+    trial = world.trial(world.recipe(rounded(model) if low else model, units, **arguments))
+    trial.frozen_dtypes = not low
     return trial
+
+
+def rounded(factory: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
+    """`factory`, with values that bf16 holds."""
+    return lambda: factory().bfloat16().float()
+
+
+def on_meta(factory: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
+    def build() -> nn.Module:
+        with torch.device("meta"):
+            return factory()
+
+    return build
 
 
 def frozen(factory: Callable[[], nn.Module], paths: Iterable[str]) -> Callable[[], nn.Module]:

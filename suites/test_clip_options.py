@@ -21,10 +21,8 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.models import Dense, Nested
 from fsdp_conformance.models.gains import TwoGains
 from fsdp_conformance.models.layouts import Chain
-from fsdp_conformance.suites._cases import cases, total
+from fsdp_conformance.suites._cases import ROOT, cases, total
 from fsdp_conformance.suites._training import parameters_of
-
-ROOT = [Capability.ROOT_MODULE]
 
 
 @clause("clip.any_order", Level.OPTIONAL, needs=[Capability.CLIP], since="0.2.1")

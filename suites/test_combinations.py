@@ -30,7 +30,7 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.scripted import Caller
 from fsdp_conformance.models.stateful import Counted
-from fsdp_conformance.suites._cases import LOW, Arguments, cases
+from fsdp_conformance.suites._cases import LOW, LOW_WIDE, Arguments, cases
 from fsdp_conformance.suites._checks import assert_device, assert_dtype, copies, weights
 from fsdp_conformance.suites._gradients import SYNC, accumulate
 from fsdp_conformance.suites._saving import (
@@ -49,8 +49,6 @@ from fsdp_conformance.suites._training import (
     partly_frozen_trial,
     train_by,
 )
-
-WIDE = Precision(torch.bfloat16, torch.float32)
 
 
 def _widened(module: Any, x: Tensor) -> Any:
@@ -96,7 +94,7 @@ def test_checkpointing_around(
 
 
 @clause("precision.autocast_options", Level.OPTIONAL, needs=[Capability.AUTOCAST], since="0.2.1")
-@cases("options", plain={}, bf16={"precision": WIDE}, offload={"cpu_offload": True})
+@cases("options", plain={}, bf16={"precision": LOW_WIDE}, offload={"cpu_offload": True})
 def test_autocast_options(fsdp_world: World, options: Arguments) -> None:
     """Autocast must go together with activation checkpointing, mixed precision and offload, and
     with an evaluation in the same context, for which it keeps the weights that it has cast."""
@@ -125,7 +123,7 @@ def everyday(world: World, **options: Any) -> None:
 
 each_further = cases(
     "options",
-    bf16={"precision": WIDE},
+    bf16={"precision": LOW_WIDE},
     offload={"cpu_offload": True},
     bf16_offload={"precision": LOW, "cpu_offload": True},
     grad_op={"strategy": Strategy.GRAD_OP},

@@ -5,8 +5,6 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from fsdp_conformance.harness import (
     Level,
     Precision,
@@ -16,6 +14,7 @@ from fsdp_conformance.harness import (
     pairwise,
 )
 from fsdp_conformance.models.decoder import Decoder
+from fsdp_conformance.suites._cases import LOW_WIDE
 from fsdp_conformance.suites._saving import (
     Checkpoint,
     each_checkpoint,
@@ -27,7 +26,7 @@ from fsdp_conformance.suites._training import train_by
 @clause("train.decoder", Level.OPTIONAL, since="0.2.1")
 @pairwise(
     tied={"untied": False, "tied": True},
-    precision={"fp32": None, "bf16+fp32": Precision(torch.bfloat16, torch.float32)},
+    precision={"fp32": None, "bf16+fp32": LOW_WIDE},
     reentrant={"stored": None, "recomputed": False},
 )
 def test_decoder(

@@ -28,8 +28,9 @@ from fsdp_conformance.harness import (
 from fsdp_conformance.models.gains import Gain
 from fsdp_conformance.models.lora import Lora
 from fsdp_conformance.models.scripted import Caller
-from fsdp_conformance.suites._cases import LOW, OFFLOADS, Arguments, cases, each_casting, total
+from fsdp_conformance.suites._cases import OFFLOADS, Arguments, cases, each_casting, total
 from fsdp_conformance.suites._checks import copies
+from fsdp_conformance.suites._gradients import PRECISIONS
 from fsdp_conformance.suites._saving import (
     Checkpoint,
     assert_identical,
@@ -44,6 +45,7 @@ from fsdp_conformance.suites._training import (
     evaluate,
     frozen,
     modules_of,
+    on_meta,
     partly_frozen_trial,
     step_by,
     train_by,
@@ -78,7 +80,7 @@ def lora_trial(world: World, units: Sequence[str], model: Any = Lora, **more: An
 @clause("finetune.lora", Level.OPTIONAL, uses=lora_uses, since="0.2.1")
 @pairwise(
     units=WRAPPINGS,
-    precision={"fp32": None, "bf16": LOW, "bf16+fp32": Precision(BF16, torch.float32)},
+    precision=PRECISIONS,
     reentrant={"stored": None, "recomputed": False, "reentrant": True},
     offload=OFFLOADS,
 )
@@ -160,11 +162,7 @@ def test_from_meta(fsdp_world: World, units: Sequence[str], options: Arguments) 
     def pretrained() -> nn.Module:
         return Lora(BF16).float()
 
-    def on_meta() -> nn.Module:
-        with torch.device("meta"):
-            return pretrained()
-
-    recipe = world.recipe(on_meta, units, optimizer=adamw, meta_init=True, **options)
+    recipe = world.recipe(on_meta(pretrained), units, optimizer=adamw, meta_init=True, **options)
     trial = world.trial(recipe, reference=pretrained)
     trial.frozen_dtypes = not options
 

@@ -136,6 +136,7 @@ def test_no_leaks(fsdp_world: World, round: tuple[Callable[..., None], Arguments
     x, device, held = ones(world, sizes, **options), Meter(world.device), []
     with HostMeter() as host:
         model = stack(world, 3, sizes, **options)
+        gc.disable()  # The end of the case enables it.
         for _ in range(2):
             for _ in range(3):
                 act(model, x)
@@ -157,7 +158,10 @@ def _objects() -> int:
 @clause("memory.objects", Level.RECOMMENDED, since="0.2.1")
 def test_objects(fsdp_world: World) -> None:
     """Steps should not leave more and more Python objects behind, such as hooks, events or records
-    of what ran, which make each step slower than the last."""
+    of what ran, which make each step slower than the last.
+
+    What is added to a container that was made on import is seen only if it is a container
+    itself."""
     world, sizes, steps, counts = fsdp_world, sizes_on(fsdp_world), 4, []
     model, x = stack(world, 3, sizes), ones(world, sizes)
 
@@ -188,7 +192,9 @@ def assert_peak_rises(world: World, what: str, shares: float, ready: Any, **more
         gc.collect()
         kept.append(meter.held() - before)
     assert_within(sizes, f"after {what}", kept, sizes.layer(0), sizes.spare(working=False))
-    assert_within(sizes, f"the peak of {what}", rises, sizes.layer(shares), sizes.spare(True))
+    scalars = 4 * sizes.granularity.block  # Such as a norm for each parameter.
+    layer = sizes.layer(shares) + scalars
+    assert_within(sizes, f"the peak of {what}", rises, layer, sizes.spare(working=True))
 
 
 @clause("memory.loading", Level.RECOMMENDED, since="0.2.1")
@@ -285,21 +291,24 @@ def test_rank0_state(fsdp_world: World) -> None:
 
 @clause("memory.sharded_checkpoint", Level.OPTIONAL, needs=SHARDED.needs, since="0.2.1")
 @world_size(4)
+@cases("optimizer", model=False, with_optimizer=True)
 @cases("loads", saving=False, loading=True)
-def test_sharded_checkpoint(fsdp_world: World, tmp_path: Path, loads: bool) -> None:
-    """While a sharded checkpoint is saved or loaded, the device must hold nothing whole that grows
-    with the model. It may hold two more copies of the rank's shards and moments.
+def test_sharded_checkpoint(
+    fsdp_world: World, tmp_path: Path, loads: bool, optimizer: bool
+) -> None:
+    """While a sharded checkpoint is saved or loaded, the device may hold two more copies of the
+    rank's shards of what is in it, and a few units. So it must not gather the model or the moments.
 
-    One is for the checkpoint's layout, and one for the way from there to the library's own."""
+    One copy is for the checkpoint's layout, and one for the way from there to the library's own."""
     folders = (tmp_path / str(depth) for depth in DEPTHS)
 
     def ready(model: Sharded, _: object) -> Callable[[], None]:
         folder = next(folders)
         if loads:
-            SHARDED.save(model, folder)
-        return lambda: (SHARDED.load if loads else SHARDED.save)(model, folder)
+            model.save_shards(folder, optimizer)
+        return partial(model.load_shards if loads else model.save_shards, folder, optimizer)
 
-    assert_peak_rises(fsdp_world, "loading" if loads else "saving", 6, ready)
+    assert_peak_rises(fsdp_world, "loading" if loads else "saving", 6 if optimizer else 2, ready)
 
 
 @clause("memory.moving", Level.RECOMMENDED, needs=[Capability.ROOT_MODULE], since="0.2.1")

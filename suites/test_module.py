@@ -136,11 +136,6 @@ def test_double(fsdp_world: World) -> None:
     assert_same_tensors(found, dict.fromkeys(found, weight), "wrong values after a step in float64")
 
 
-def _dropping(module: Any, x: Tensor) -> Any:
-    """Draws on the device, and on the host as stochastic depth does."""
-    return functional.dropout(module.layer(x), 0.5) * float(torch.rand(()) + 0.5)
-
-
 def _recomputed(module: Any, x: Tensor) -> Any:
     return checkpoint(
         module.b, checkpoint(module.a, module.layer(x), use_reentrant=False), use_reentrant=False
@@ -155,16 +150,24 @@ def test_randomness(fsdp_world: World, root: Script, options: Arguments) -> None
     on a rank with another seed. So training must neither use nor rewind the generators of the
     device and the host, and a recomputed unit must draw what it drew before."""
     world = fsdp_world
-    recipe = world.recipe(lambda: Caller(root, _dropping), Caller.UNITS, **options)
+    drawn: list[Tensor] = []
+
+    def dropping(module: Any, x: Tensor) -> Any:
+        """Draws on the device, and on the host as stochastic depth does."""
+        mask, depth = functional.dropout(x.new_ones(x.shape)), torch.rand(())
+        drawn.extend([mask, depth])
+        return module.layer(x) * mask * float(depth)
+
+    recipe = world.recipe(lambda: Caller(root, dropping), Caller.UNITS, **options)
     plain, sharded = recipe.model().to(world.device), world.shard(recipe)
     x = torch.ones(9, 5, device=world.device, requires_grad=True)
 
     def draws(forward: Script, finish: Callable[[Tensor], object]) -> dict[str, Tensor]:
         found = {}
         for step in range(3):
-            finish(total(output := forward(x)))
-            found[f"the mask of step {step}"] = output == 0
-            found[f"the host's draw after step {step}"] = torch.rand(4)
+            drawn.clear()
+            finish(total(forward(x)))
+            found |= {f"draw {number} of step {step}": each for number, each in enumerate(drawn)}
         return found
 
     def finish(loss: Tensor) -> None:

@@ -25,7 +25,7 @@ from fsdp_conformance.models import Dense, Nested
 from fsdp_conformance.models.dense import Stage
 from fsdp_conformance.models.flows import Modal
 from fsdp_conformance.models.gains import TwoGains
-from fsdp_conformance.suites._cases import LOW, Arguments, cases, each_storage, total
+from fsdp_conformance.suites._cases import LOW, ROOT, Arguments, cases, each_storage, total
 from fsdp_conformance.suites._checks import assert_dtype, copies
 from fsdp_conformance.suites._training import (
     end_step,
@@ -36,7 +36,6 @@ from fsdp_conformance.suites._training import (
     train_by,
 )
 
-ROOT = [Capability.ROOT_MODULE]
 Change = Callable[[Any], object]
 
 each_moment = cases("steps", fresh=0, trained=1)
@@ -153,13 +152,20 @@ def assert_halved(trial: Trial, edit: Change) -> None:
     no_shard_offload={"strategy": Strategy.NONE, "cpu_offload": True},
 )
 @each_moment
-@cases(
-    "edit", in_place=halve_in_place, data=_through_data, apply=lambda root: root.apply(_halve_own)
-)
+@cases("edit", in_place=halve_in_place, data=_through_data)
 def test_edits(fsdp_world: World, edit: Change, steps: int, options: Arguments) -> None:
-    """An elementwise change of the parameters at rest, made in place, through `data` or in a
-    function that is given to `apply`, must be what the next forward and step go on from."""
+    """An elementwise change of the parameters at rest, made in place or through `data`, must be
+    what the next forward and step go on from."""
     assert_halved(started(fsdp_world, steps, **options), edit)
+
+
+@clause("module.apply", Level.RECOMMENDED, needs=ROOT, effect=Effect.LOST_STATE, since="0.2.1")
+@each_storage
+@each_moment
+def test_apply(fsdp_world: World, steps: int, options: Arguments) -> None:
+    """A function that is given to `apply`, such as an initialiser, should be able to change each
+    module's parameters element by element."""
+    assert_halved(started(fsdp_world, steps, **options), lambda root: root.apply(_halve_own))
 
 
 def _assigned(root: nn.Module) -> None:
@@ -209,10 +215,10 @@ def test_copies(fsdp_world: World, steps: int) -> None:
             trial.call_each(twins)
 
 
-@clause("module.members", Level.OPTIONAL, needs=ROOT, effect=Effect.INTERFACE, since="0.2.1")
+@clause("module.members", Level.RECOMMENDED, needs=ROOT, effect=Effect.INTERFACE, since="0.2.1")
 def test_members(fsdp_world: World) -> None:
-    """The sharded model must still lead to its children, their attributes and their buffers, by
-    name and by index. A part that is put into evaluation mode must stay so while the rest
+    """The sharded model should still lead to its children, their attributes and their buffers, by
+    name and by index. A part that is put into evaluation mode should stay so while the rest
     trains."""
     trial = fsdp_world.trial(fsdp_world.recipe(Modal, Modal.UNITS))
     root: Any = trial.sharded.root_module()

@@ -27,7 +27,7 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.layouts import Chain
-from fsdp_conformance.suites._cases import Arguments, cases, each_storage
+from fsdp_conformance.suites._cases import ROOT, Arguments, cases, each_storage
 from fsdp_conformance.suites._optimizers import ELEMENTWISE, IMPLEMENTATIONS, Kept, adafactor, muon
 from fsdp_conformance.suites._saving import Checkpoint, each_checkpoint, reseeded, resume
 from fsdp_conformance.suites._training import (
@@ -38,8 +38,6 @@ from fsdp_conformance.suites._training import (
     step_by,
     train_by,
 )
-
-ROOT = [Capability.ROOT_MODULE]
 
 
 @clause("optim.elementwise", Level.OPTIONAL, profile=Profile.IRREGULAR, since="0.2.1")
@@ -133,9 +131,11 @@ def test_schedules(fsdp_world: World, options: Arguments) -> None:
 def test_resume(
     fsdp_world: World, tmp_path: Path, optimizer: OptimizerFactory, checkpoint: Checkpoint
 ) -> None:
-    """A checkpoint must restore any kind of optimizer state: further moments, numbers besides the
-    step count, a state that exists before the first step, and counts or rates in tensors."""
-    resume(fsdp_world, checkpoint, tmp_path, optimizer=optimizer)
+    """A checkpoint must restore the state of any optimizer that is not refused: further moments,
+    numbers besides the step count, a state that exists before the first step, and counts or rates
+    in tensors."""
+    with fsdp_world.may_refuse(Situation.UNSUITED_OPTIMIZER):
+        resume(fsdp_world, checkpoint, tmp_path, optimizer=optimizer)
 
 
 def _replace(weights: Sequence[Tensor]) -> None:

@@ -28,11 +28,10 @@ from fsdp_conformance.harness import (
     world_size,
 )
 from fsdp_conformance.models.rows import Extent, Rows
-from fsdp_conformance.suites._cases import LOW, Arguments, cases, total
+from fsdp_conformance.suites._cases import HALF, LOW, Arguments, cases, total
 from fsdp_conformance.suites._saving import Checkpoint, each_checkpoint
 
 LARGE, MANY = Extent(elements=600_011), Extent(units=35)
-FP16 = Precision(torch.float16)
 RATE = 0.25
 
 
@@ -54,7 +53,7 @@ class Run:
         self._batches += 1
         generators = [world.generator(self._batches, rank) for rank in range(world.size)]
         drawn = [
-            torch.randint(-2, 3, self._extent.shape, generator=each, dtype=torch.int8)
+            torch.randint(-2, 3, self._extent.shape, generator=each, dtype=torch.int16)
             for each in generators
         ]
         ranks = 1 if world.adapter.gradient_reduction == "sum" else world.size
@@ -118,7 +117,7 @@ def test_long_runs(fsdp_world: World, course: tuple[int, int]) -> None:
 @cases(
     "options",
     bf16={"precision": LOW},
-    fp16={"precision": FP16},
+    fp16={"precision": HALF},
     offload={"cpu_offload": True},
     grad_op={"strategy": Strategy.GRAD_OP},
 )
@@ -151,10 +150,10 @@ def test_ranks(fsdp_world: World) -> None:
 @world_size(8)
 @cases(
     "options",
-    fp16={"precision": FP16},
+    fp16={"precision": HALF},
     offload={"cpu_offload": True},
     two_by_four={"replicas": 2},
-    four_by_two={"replicas": 4, "precision": FP16},
+    four_by_two={"replicas": 4, "precision": HALF},
 )
 def test_ranks_options(fsdp_world: World, options: Arguments) -> None:
     """On eight ranks, training must be exact in fp16, under offload, and with more replicas than

@@ -38,18 +38,13 @@ from fsdp_conformance.suites._cases import Arguments, cases, each_casting, each_
 from fsdp_conformance.suites._checks import CPU, copies, weights
 from fsdp_conformance.suites._footprint import assert_within, sizes_on
 from fsdp_conformance.suites._saving import Checkpoint, Factory, each_checkpoint, resume
-from fsdp_conformance.suites._training import evaluate, frozen, train_by
+from fsdp_conformance.suites._training import evaluate, frozen, on_meta, rounded, train_by
 
 
 def from_state(world: World, model: Factory, units: Any, **options: Any) -> Recipe:
     """`model` on the meta device, with its plain state on rank 0."""
-
-    def on_meta() -> nn.Module:
-        with torch.device("meta"):
-            return model()
-
     state = {} if world.rank else world.recipe(model, **options).model().state_dict()
-    return replace(world.recipe(model, units, initial_state=state, **options), model=on_meta)
+    return replace(world.recipe(model, units, initial_state=state, **options), model=on_meta(model))
 
 
 def _untied() -> nn.Module:
@@ -70,9 +65,11 @@ def _untied() -> nn.Module:
 def test_from_state(fsdp_world: World, model: Factory, options: Arguments) -> None:
     """A model on the meta device that starts from rank 0's state must have exactly those values,
     with its tied weights still tied and its frozen ones frozen, and must train."""
-    world = fsdp_world
+    world, low = fsdp_world, "precision" in options
+    model = rounded(model) if low else model
     plain = world.recipe(model, **options).model
     trial = world.trial(from_state(world, model, Transformer.UNITS, **options), reference=plain)
+    trial.frozen_dtypes = not low
 
     trial.check_state()
     train_by(trial, trial.forward)
@@ -91,8 +88,9 @@ def test_memory_from_state(fsdp_world: World) -> None:
         peaks.append(meter.peak())
         held.append(meter.held())
 
-    assert_within(sizes, "after starting", held, sizes.layer(1), sizes.spare(working=False))
-    assert_within(sizes, "the peak of starting", peaks, sizes.layer(2), sizes.spare(working=True))
+    shares = 1 + world.supports(Capability.GRADIENT_BUFFER)
+    assert_within(sizes, "after starting", held, sizes.layer(shares), sizes.spare(working=False))
+    assert_within(sizes, "the peak of starting", peaks, sizes.layer(shares + 1), sizes.spare(True))
 
 
 @clause("memory.released", Level.RECOMMENDED, needs=[Capability.ROOT_MODULE], since="0.2.1")

@@ -20,10 +20,12 @@ from fsdp_conformance.harness import (
     assert_same_tensors,
     clause,
     min_world_size,
+    world_size,
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.decoder import Decoder, decode
 from fsdp_conformance.models.gains import TwoGains
+from fsdp_conformance.models.scales import Scales
 from fsdp_conformance.models.scripted import Caller
 from fsdp_conformance.suites._cases import (
     Arguments,
@@ -39,6 +41,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 @clause("train.unshard", Level.OPTIONAL, needs=[Capability.UNSHARD], since="0.2.1")
+@min_world_size(2)
 @each_storage
 @cases("wait", at_once=True, later=False)
 def test_unshard(fsdp_world: World, wait: bool, options: Arguments) -> None:
@@ -114,6 +117,7 @@ def test_keep_gathered(fsdp_world: World, sync: bool, options: Arguments) -> Non
     uses=[Capability.SHARD_GRAD_OP],
     since="0.2.1",
 )
+@world_size(2)
 @cases("dtypes", wider=(BF16, FP32), narrower=(FP32, BF16), other=(BF16, FP16))
 def test_by_unit(fsdp_world: World, dtypes: tuple[torch.dtype, torch.dtype]) -> None:
     """A unit with a precision and a strategy of its own, such as a router that is kept in fp32,
@@ -126,6 +130,9 @@ def test_by_unit(fsdp_world: World, dtypes: tuple[torch.dtype, torch.dtype]) -> 
 
     for name, seen in trial.probe.used_parameters().items():
         assert_dtype({name: seen}, dtypes[name.startswith("inner.")], "in forward, the parameter")
+    trial.forward()
+    kept = trial.probe.gathered() & set(Scales.UNITS)
+    assert kept == {"inner"}, f"only that unit must stay gathered after forward, but {kept} do"
 
 
 @clause(

@@ -22,14 +22,13 @@ from fsdp_conformance.harness import (
     min_world_size,
     world_size,
 )
-from fsdp_conformance.suites._cases import Arguments, cases
+from fsdp_conformance.suites._cases import HALF, Arguments, cases
 from fsdp_conformance.suites._gradients import LOCAL, SYNC, accumulate
 from fsdp_conformance.suites._racing import Loop, assert_race_free
 from fsdp_conformance.suites._saving import SHARDED, WHOLE, Checkpoint, resume
-from fsdp_conformance.suites._training import end_step, evaluate
+from fsdp_conformance.suites._training import end_step, evaluate, on_meta
 
 TUNINGS = [Capability.TUNINGS]
-FP16 = Precision(torch.float16)
 
 
 class Varied(nn.Sequential):
@@ -38,8 +37,8 @@ class Varied(nn.Sequential):
     UNITS = ("0", "2", "3")
 
     def __init__(self) -> None:
-        layers = (nn.Sequential(nn.Linear(*each), nn.Tanh()) for each in pairwise([8, 7, 12, 8]))
-        super().__init__(nn.Embedding(11, 8), *layers)
+        layers = (nn.Sequential(nn.Linear(*each), nn.Tanh()) for each in pairwise([7, 12, 8]))
+        super().__init__(nn.Embedding(11, 8), nn.Linear(8, 7), *layers)
 
     def batch(self, generator: Generator) -> tuple[Tensor]:
         return (torch.randint(11, (5,), generator=generator),)
@@ -85,10 +84,10 @@ def train_tuned(world: World, **options: Any) -> None:
     uses=[Capability.NO_SYNC, Capability.CLIP],
     since="0.2.1",
 )
-@cases("options", plain={}, fp16={"precision": FP16}, offload={"cpu_offload": True})
+@cases("options", plain={}, fp16={"precision": HALF}, offload={"cpu_offload": True})
 def test_tunings(fsdp_world: World, options: Arguments) -> None:
-    """Under each of a library's tunings, training, accumulation, clipping and evaluation must be
-    right, also with mixed precision and with offload."""
+    """Under each of a library's tunings, training, accumulation and evaluation must be right, also
+    with mixed precision and with offload. Without offload, clipping must be too."""
     train_tuned(fsdp_world, **options)
 
 
@@ -108,7 +107,7 @@ def test_tunings_on_four_ranks(fsdp_world: World, replicas: int | None) -> None:
 
 
 @clause("state.tunings", Level.OPTIONAL, needs=TUNINGS, effect=Effect.LOST_STATE, since="0.2.1")
-@cases("course", whole=(WHOLE, None), sharded=(SHARDED, None), sharded_fp16=(SHARDED, FP16))
+@cases("course", whole=(WHOLE, None), sharded=(SHARDED, None), sharded_fp16=(SHARDED, HALF))
 def test_resume(
     fsdp_world: World, tmp_path: Path, course: tuple[Checkpoint, Precision | None]
 ) -> None:
@@ -133,12 +132,8 @@ def test_from_meta(fsdp_world: World) -> None:
     """Under each tuning, a model from the meta device must load a plain model's state, and
     train."""
 
-    def on_meta() -> nn.Module:
-        with torch.device("meta"):
-            return Varied()
-
     def check(tuning: str) -> None:
-        recipe = fsdp_world.recipe(on_meta, Varied.UNITS, meta_init=True, tuning=tuning)
+        recipe = fsdp_world.recipe(on_meta(Varied), Varied.UNITS, meta_init=True, tuning=tuning)
         trial = fsdp_world.trial(recipe, reference=Varied)
         trial.sharded.load_state_dict(trial.recipe.model().state_dict())
         trial.train(1)

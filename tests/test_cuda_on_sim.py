@@ -48,6 +48,8 @@ CALLS = """
         ]
         assert all(each.device == device and each.is_cuda for each in made)
         assert cuda.memory_allocated() - before == 16 * len(made)
+        with torch.autograd.forward_ad.dual_level():  # It scripts functions that call factories.
+            assert torch.autograd.forward_ad.make_dual(made[0], made[1]).sum() == 4
         assert not torch.ones(1).is_cuda
         assert isinstance(device, torch.device)
         assert pickle.loads(pickle.dumps(device)) == device

@@ -18,7 +18,7 @@ LIBRARIES = """
         def manage(self, root, recipe):
             sharded = super().manage(root, recipe)
             for unit in sharded.units.values():
-                unit.set_gradient_divide_factor(1.0)
+                unit.set_gradient_divide_factor(recipe.options.gradient_divisor or 1.0)
                 unit.set_force_sum_reduction_for_comms(True)
             return sharded
 

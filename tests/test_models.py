@@ -1,5 +1,7 @@
 """The models have the sizes and properties that the clauses rely on."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -129,3 +131,5 @@ def test_the_host_meter_follows_memory_and_not_views():
         assert meter.held() == 4000
         views.clear()
         assert meter.held() == 0
+        views.append(copy.deepcopy(earlier))
+        assert meter.held() == 400

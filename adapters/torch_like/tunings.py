@@ -39,16 +39,17 @@ def wrap(
     """Make the listed units and the root, whose arguments these are."""
     unit: Callable[..., nn.Module] = adapter.api.FullyShardedDataParallel
     listed = {model.get_submodule(path) for path in recipe.unit_paths()}
+    classes = set(map(type, listed))
+    instances = {each for each in list(model.modules())[1:] if isinstance(each, tuple(classes))}
     policy: Any
     match recipe.options.tuning:
-        case Tuning.LAMBDA_POLICY:
-            policy = partial(policies.lambda_auto_wrap_policy, lambda_fn=listed.__contains__)
         case Tuning.CUSTOM_POLICY:
             policy = policies.CustomPolicy(listed.__contains__)
             arguments |= _other_way_to_name_ranks(recipe, arguments.get("device_mesh"))
-        case Tuning.TRANSFORMER_POLICY:
-            classes = set(map(type, listed))
+        case Tuning.TRANSFORMER_POLICY if listed == instances:
             policy = partial(policies.transformer_auto_wrap_policy, transformer_layer_cls=classes)
+        case Tuning.LAMBDA_POLICY | Tuning.TRANSFORMER_POLICY:
+            policy = partial(policies.lambda_auto_wrap_policy, lambda_fn=listed.__contains__)
         case _:
             with policies.enable_wrap(wrapper_cls=unit, **_prefetching_late(adapter, arguments)):
                 for path in recipe.unit_paths():

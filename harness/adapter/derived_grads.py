@@ -51,7 +51,7 @@ class GradsFromStep(Sharded):
 
 
 def _plain_sgd_rate(recipe: Recipe) -> float | None:
-    optimizer = recipe.optimizer([nn.Parameter(torch.zeros(1))])
+    optimizer = recipe.optimizer([nn.Parameter(torch.zeros(1, 1))])  # Muon takes only matrices.
     settings = optimizer.defaults
     if type(optimizer) is not torch.optim.SGD or settings["momentum"] or settings["weight_decay"]:
         return None

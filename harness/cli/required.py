@@ -22,7 +22,7 @@ _NO_PLUGINS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": ""}
 
 def required_in(report: Report) -> Required:
     """Those that the report's own release had."""
-    return required_today(report).in_release(report.suite_version)
+    return required_today(report).of_release(report)
 
 
 def required_today(report: Report) -> Required:

@@ -22,6 +22,7 @@ from fsdp_conformance.harness.protocol.launch import divide
 from fsdp_conformance.harness.protocol.messages.nodes import StartRanks
 from fsdp_conformance.harness.protocol.messages.ranks import CheckGroup, Run
 from fsdp_conformance.harness.protocol.target import Target, shared_shortage
+from fsdp_conformance.harness.signals import ErrorKind
 from fsdp_conformance.harness.spec.status import FAULTS, Status
 
 _START_SECONDS = 10
@@ -83,9 +84,9 @@ class Pool:
         for node, (target, share) in enumerate(zip(targets, shares, strict=True)):
             if shortage := target.shortage(len(share)):
                 where = f"on node {node}, " if self._nodes else ""
-                return Outcome(Status.NOT_RUN, where + shortage)
+                return Outcome(Status.NOT_RUN, where + shortage, kinds=[ErrorKind.TOO_FEW_DEVICES])
         if self._nodes and (shortage := shared_shortage(targets, [*map(len, shares)])):
-            return Outcome(Status.NOT_RUN, shortage)
+            return Outcome(Status.NOT_RUN, shortage, kinds=[ErrorKind.TOO_FEW_DEVICES])
         return None
 
     def _prepare(self, size: int, shares: list[list[int]]) -> Outcome | None:

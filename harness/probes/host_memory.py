@@ -17,8 +17,6 @@ class HostMeter(TorchDispatchMode):
     """A context that reads like a `Meter`. The host's allocator keeps no count, so this follows
     each CPU tensor that an operator makes in it. What is allocated around torch is missed."""
 
-    workspace = 0
-
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -33,8 +31,9 @@ class HostMeter(TorchDispatchMode):
     ) -> Any:
         if any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented  # A subclass comes back here with the tensors that it wraps.
+        given = _on_host((args, kwargs))
         result = func(*args, **kwargs or {})
-        if made := _on_host(result) - _on_host((args, kwargs)):
+        if made := _on_host(result) - given:
             self._storages |= made
             self._peak = max(self._peak, self.held())
         return result

@@ -67,7 +67,7 @@ class CaseRecord:
         str,
         _says(
             "Of the first cause, if a rank raised or died: `mismatch`, `ill-conditioned`, "
-            "`harness`, `out-of-memory` or `other`."
+            "`harness`, `out-of-memory` or `other`. `too-few-devices` if none could start."
         ),
     ] = ""
     avoided: Annotated[

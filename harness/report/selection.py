@@ -42,9 +42,15 @@ class Required:
     def having(self, ids: Sequence[str]) -> Selection:
         return replace(self.selection, chosen=list(ids))
 
-    def in_release(self, release: str) -> Required:
-        """Without the clauses of later revisions."""
-        kept = {n: each for n, each in self.clauses.items() if is_in_release(each.since, release)}
+    def of_release(self, report: Report) -> Required:
+        """Without the revisions that came after the report's release, and of which it has no
+        case."""
+        seen = {self.clauses[case.id].since for case in report.cases if case.id in self.clauses}
+        kept = {
+            name: each
+            for name, each in self.clauses.items()
+            if each.since in seen or is_in_release(each.since, report.suite_version)
+        }
         whole = self.selection
         selection = Selection(
             collected={name: whole.collected[name] for name in kept},

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from fsdp_conformance.harness.report.model import CaseRecord, Gap
 from fsdp_conformance.harness.report.selection import Selection
+from fsdp_conformance.harness.signals import ErrorKind
 from fsdp_conformance.harness.spec.clauses import Level
 from fsdp_conformance.harness.spec.status import FAULTY, GapKind, Status, Verdict
 
@@ -20,8 +21,9 @@ ENOUGH_DEVICES = 4
 
 
 def is_excused(case: CaseRecord, world_sizes: Sequence[int]) -> bool:
-    """Whether it could not run on more ranks than a complete run needs, or than were asked for."""
-    return case.status == Status.NOT_RUN and case.world_size > max(ENOUGH_DEVICES, *world_sizes)
+    """Whether it lacked devices for more ranks than a complete run needs, or were asked for."""
+    lacked = case.status == Status.NOT_RUN and case.error_kind == ErrorKind.TOO_FEW_DEVICES
+    return lacked and case.world_size > max(ENOUGH_DEVICES, *world_sizes)
 
 
 def _required(cases: Sequence[CaseRecord]) -> list[CaseRecord]:

@@ -17,7 +17,7 @@ def version_of(revision: str) -> str:
 def is_in_release(revision: str, release: str) -> bool:
     """Whether a release of the suite had a revision. One without a number is taken for this one."""
     try:
-        return revision in VERSIONS or Version(revision) <= Version(release)
+        return revision in VERSIONS or Version(revision).release <= Version(release).release
     except InvalidVersion:
         return True
 

@@ -47,7 +47,7 @@ _LATER_OPTIONS: dict[str, Needs[Any]] = {
     "width": dict.fromkeys((3, 5, 2, 1, 8), ()),
     "optimizer": dict.fromkeys(("sgd", "momentum", "adam", "adamw", "fused", "rmsprop"), ()),
 }
-_TUNINGS: Needs[Any] = {None: (), **dict.fromkeys(range(7), (C.TUNINGS,))}
+_TUNINGS: Needs[Any] = {None: (), **dict.fromkeys(range(32), (C.TUNINGS,))}
 _TRAIN = (say.Accumulate(), say.Step())
 _SAVES: Needs[Any] = {
     "model": (C.STATE_DICT, C.LOAD_STATE_DICT),
@@ -89,7 +89,7 @@ class _Drawer:
         steps = tuple(action for phrase in phrases for action in phrase)
         scenario = replace(scenario, steps=steps)
         if self._wide:
-            scenario = self._resuming(replace(scenario, tuning=self._pick(_TUNINGS, 14)))
+            scenario = self._resuming(replace(scenario, tuning=self._pick(_TUNINGS, 64)))
         return confine(scenario, self._conditions)
 
     def _resuming(self, scenario: say.Scenario) -> say.Scenario:

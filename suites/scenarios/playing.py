@@ -17,7 +17,9 @@ from fsdp_conformance.harness import (
     Capability,
     GradsFromStep,
     Pass,
+    Refused,
     Sharded,
+    Situation,
     Trial,
     World,
 )
@@ -38,6 +40,7 @@ from fsdp_conformance.suites.scenarios.course import Course
 from fsdp_conformance.suites.scenarios.texts import as_python
 
 _MAX_NORM = 0.125
+_MAY_REFUSE = (Situation.UNSUITED_OPTIMIZER, Situation.CONVERSION)
 _OPTIMIZERS = {**OPTIMIZERS, "fused": IMPLEMENTATIONS["fused"], "rmsprop": ELEMENTWISE["rmsprop"]}
 
 
@@ -47,15 +50,17 @@ def play(
     """Collective. Checkpoints with an optimizer need a `folder` that the ranks share. `rounded` is
     `World.rounds_weights`, so that a scenario plays the same in any test."""
     __tracebackhide__ = True
-    player = _Player(scenario, replace(world, rounds_weights=rounded), folder)
     where = "before the scenario's first step"
     try:
+        player = _Player(scenario, replace(world, rounds_weights=rounded), folder)
         for number, action in enumerate(scenario.steps, 1):
             where = f"in step {number} of the scenario, {as_python(action)}"
             player.take(action)
         where = "on reading the state after the scenario's last step"
         player.finish()
     except Exception as error:
+        if any(world.is_refusal(each, error) for each in _MAY_REFUSE):
+            raise Refused(str(error)) from error
         error.add_note(f"That was {where}.")
         raise
 
@@ -173,7 +178,7 @@ class _Player:
         trial = self._trial
         if what == "rate":
             # Gradients that are derived from a step are divided by the first rate.
-            fixed = isinstance(trial.sharded, GradsFromStep)
+            fixed = isinstance(trial.sharded, GradsFromStep) and trial.sharded.rate
             for group in (each for built in self._optimizers.built for each in built.param_groups):
                 group["lr"] /= 1 if fixed else 2
             return

@@ -3,7 +3,7 @@
 import torch
 from planted_call import in_example, in_fsdp2
 from planting import caught_by, modelled_on
-from torch.distributed.fsdp import FSDPModule, _runtime_utils
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, _runtime_utils
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
@@ -50,7 +50,7 @@ def gradients_pass_through_fp32(patch):
     patch.rewrite(layout.average, "mine.to(dtype)", "mine.float().to(dtype)")
 
 
-@in_example("module.randomness", "direct-plain", "the mask of step 1")
+@in_example("module.randomness", "direct-plain", "draw 0 of step 1")
 def a_unit_rewinds_the_generator(patch):
     """So every step draws the same masks."""
 
@@ -161,3 +161,9 @@ def unsaved_buffers_are_emptied(patch):
         for module in modules[0].modules():
             for name in module._non_persistent_buffers_set:
                 module.get_buffer(name).zero_()
+
+
+@caught_by("module.apply", "fresh-plain", "wrong output after 0 steps")
+def apply_does_not_write_back(patch):
+    """The function works on whole parameters, which are then dropped."""
+    patch.rewrite(FullyShardedDataParallel.apply, "writeback=True", "writeback=False")

@@ -126,7 +126,7 @@ def every_rank_takes_the_state_to_its_host(patch):
         return [each.full_tensor().cpu() for each in sharded.module.parameters()]
 
 
-@in_fsdp2("memory.sharded_checkpoint", "saving", "the peak of saving: each layer")
+@in_fsdp2("memory.sharded_checkpoint", "saving-with-optimizer", "the peak of saving: each layer")
 def a_sharded_checkpoint_gathers_the_moments(patch):
     """It cuts them again to write them."""
 

@@ -22,12 +22,12 @@ from planting import Patcher
 from torch_plugin import ORDER, fault_in
 
 from fsdp_conformance.harness.search.engine import PLAN, Plan
-from fsdp_conformance.harness.spec.status import RED, Status
+from fsdp_conformance.harness.spec.status import FAULTS, RED, Status
 
 _ARGUMENTS = (
     *("--pyargs", "fsdp_conformance.suites", "-c", os.devnull, "--noconftest", "-qq"),
     *("-p", "torch_plugin", "-p", "no:cacheprovider", "--disable-warnings"),
-    *("--fsdp-device=sim", "--fsdp-timeout=20", "--fsdp-no-confirm"),
+    *("--fsdp-device=sim", "--fsdp-timeout=40", "--fsdp-no-confirm"),
 )
 ADAPTERS = {"fsdp1": ("torch", "torch-orig-params"), "fsdp2": ("torch-fsdp2",)}
 
@@ -75,7 +75,7 @@ def culprits(suspects, is_red):
     if not (suspects and is_red(suspects)):
         return []
     if len(suspects) == 1:
-        return suspects
+        return suspects * is_red(suspects)  # Once more, so that no accident counts.
     middle = len(suspects) // 2
     return culprits(suspects[:middle], is_red) + culprits(suspects[middle:], is_red)
 
@@ -101,7 +101,7 @@ def measure(options, arguments):
         reached.update(places)
 
         def is_red(names):
-            return run(mutants=[(alive[n].file, alive[n].number) for n in names])[0] in RED
+            return run(mutants=[(alive[n].file, alive[n].number) for n in names])[0] in FAULTS
 
         near = [name for name, each in alive.items() if f"{each.file}:{each.line}" in places]
         for name in culprits(near, is_red):
@@ -145,8 +145,8 @@ def sample(options, arguments):
         def visit(case, run, groups=groups):
             for group in groups:
                 alive = [each for each in group if each not in caught]
-                if alive and run(faults=alive)[0] in RED and run()[0] not in RED:
-                    for file in culprits(alive, lambda some: run(faults=some)[0] in RED):
+                if alive and run(faults=alive)[0] in FAULTS and run()[0] not in RED:
+                    for file in culprits(alive, lambda some: run(faults=some)[0] in FAULTS):
                         caught[file] = case
                         yield Path(file).stem
 

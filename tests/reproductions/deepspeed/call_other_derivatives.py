@@ -4,16 +4,11 @@ Shows on 2 ranks: a gradient penalty: mat2 must be a matrix
 Shows on 2 ranks: forward mode: You must implement the jvp function
 """
 
-import os
-
 import torch
 from _ranks import attempt
 from _setup import engine_for, ones
 from torch import nn
 from torch.autograd import forward_ad
-
-# Forward mode would script some of torch's functions, which fails where the simulator is CUDA.
-os.environ["PYTORCH_JIT"] = "0"
 
 
 def build():

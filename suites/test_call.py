@@ -100,8 +100,10 @@ def _returning(extra: Script, used: bool) -> tuple[Script, Script]:
         return extra(module, x, y := module.layer(x)), y
 
     def root(module: Any, x: Tensor) -> Any:
+        alive: list[Tensor] = []  # Else chance decides whether a result has another's `id`.
         for each in (module.a, module.b):
             more, x = each(x)
+            alive += more, x
             x = x + more / 2 if used else x
         return unit(module, x)
 

@@ -112,11 +112,16 @@ def test_outside_unit(fsdp_world: World, calls: bool) -> None:
         fsdp_world.trial(fsdp_world.recipe(lambda: Caller(root), Caller.UNITS)).train(2)
 
 
+def _b(model: Any) -> Any:
+    """A wrapper need not pass attributes on for this, which `module.members` asks."""
+    return next(each for path, each in model.named_modules() if path.split(".")[-1] == "b")
+
+
 def in_pieces(trial: Trial) -> Pass:
     """The root, and then its unit `b` on each row of the result, as a loss in chunks does."""
 
     def call(model: Any, x: Tensor) -> Tensor:
-        return torch.cat([model.b(row) for row in model(x).split(1)])
+        return torch.cat([_b(model)(row) for row in model(x).split(1)])
 
     return trial.call_each([partial(call, model) for model in _roots(trial)])
 
@@ -139,7 +144,7 @@ def test_inner_unit(fsdp_world: World, when: str, options: Arguments) -> None:
     trial = world.trial(world.recipe(lambda: Caller(without_b), Caller.UNITS, **options))
 
     def before_root() -> Pass:
-        return trial.call_each([lambda x, m=model: m(m.b(x)) for model in _roots(trial)])
+        return trial.call_each([lambda x, m=model: m(_b(m)(x)) for model in _roots(trial)])
 
     with world.may_refuse(Situation.INNER_UNIT_CALLED):
         if when == "before":
@@ -210,7 +215,7 @@ def test_loss_in_pieces(fsdp_world: World, joined: tuple[str, ...], options: Arg
         hidden, *plain = done.outputs
         pieces = [row.detach().requires_grad_() for row in hidden]
         for piece in pieces:
-            (total(root.b(piece)) * trial.loss_factor).backward()
+            (total(_b(root)(piece)) * trial.loss_factor).backward()
         grads = torch.stack([piece.grad for piece in pieces]) / trial.loss_factor
         heads = [model.b(each) for model, each in zip(_roots(trial)[1:], plain, strict=True)]
         return Pass(done.inputs, [hidden * grads, *heads])

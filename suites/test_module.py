@@ -163,7 +163,7 @@ def test_randomness(fsdp_world: World, root: Script, options: Arguments) -> None
     x = torch.ones(9, 5, device=world.device, requires_grad=True)
 
     def draws(forward: Script, finish: Callable[[Tensor], object]) -> dict[str, Tensor]:
-        found = {}
+        found: dict[str, Tensor] = {}
         for step in range(3):
             drawn.clear()
             finish(total(forward(x)))

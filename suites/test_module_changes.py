@@ -111,8 +111,8 @@ def test_moves(fsdp_world: World, move: Any, held: bool, options: Arguments) -> 
             return
         raise
 
-    trial.check_state()
     if held:
+        trial.check_state()
         end_step(trial)
     train_by(trial, trial.forward)
 

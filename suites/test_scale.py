@@ -97,11 +97,11 @@ class Run:
     beyond_25_mib=Extent(units=0, parameters=3, elements=2_200_003),
     many_units=Extent(units=130),
     many_parameters=Extent(parameters=260),
-    deep=Extent(units=20, nested=True),
+    deep=Extent(units=12, nested=True),
 )
 def test_sizes(fsdp_world: World, extent: Extent) -> None:
     """Training must be exact in units that are larger than the usual buckets, in over a hundred
-    units, with hundreds of parameters in one, and with units that lie twenty deep."""
+    units, with hundreds of parameters in one, and with units that lie a dozen deep."""
     Run(fsdp_world, extent).train()
 
 

@@ -161,6 +161,11 @@ def _with_b_aside(module: Any, x: Tensor) -> Any:
     return y, module.b(x.sin())
 
 
+def _with_b_dropped(module: Any, x: Tensor) -> Any:
+    module.b(y := module.a(module.layer(x)))
+    return y
+
+
 @clause(
     "wrap.joined_units",
     Level.OPTIONAL,
@@ -176,12 +181,13 @@ def _with_b_aside(module: Any, x: Tensor) -> Any:
     one=without_b,
     again=_with_b_again,
     aside=_with_b_aside,
+    dropped=_with_b_dropped,
     recomputed=lambda module, x: checkpoint(chain, module, x, use_reentrant=False),
 )
 def test_joined_units(fsdp_world: World, root: Script, options: Arguments) -> None:
     """Modules that are joined into one unit, with a weight that is tied between them, must train
-    correctly: in either order, under a checkpoint, and where forward leaves one out or calls it
-    twice."""
+    correctly: in either order, under a checkpoint, and where forward leaves one out, calls it twice
+    or drops its result."""
 
     def build() -> Caller:
         model = Caller(root)

@@ -79,6 +79,36 @@ def test_integer_parameters(fsdp_world: World, options: Arguments) -> None:
         train_around(world, holders.integer, **options)
 
 
+@clause(
+    "module.gradient_dtype",
+    Level.RECOMMENDED,
+    needs=[Capability.LOW_PRECISION_MASTERS],
+    since="0.2.1",
+)
+def test_gradient_dtype(fsdp_world: World) -> None:
+    """The gradients of a bf16 parameter whose `grad_dtype` is fp32 should add up in fp32, or the
+    parameter should be refused."""
+    world = fsdp_world
+    ones = torch.ones(5, dtype=torch.bfloat16, device=world.device)
+    ranks = 1 if world.adapter.gradient_reduction == "sum" else world.size
+
+    def build() -> nn.Module:
+        model = TwoGains().bfloat16()
+        for weight in model.parameters():
+            weight.grad_dtype = torch.float32
+        return model
+
+    with world.may_refuse(Situation.UNUSUAL_PARAMETER):
+        sharded = world.shard(world.recipe(build, ["b"]))
+        # One rank gives all, so that the reduction is exact. In bf16, 256 + 1 is 256.
+        for grad in (256, 1, -256):
+            sharded.backward(total(sharded.forward(ones * (0 if world.rank else grad * ranks))))
+        sharded.step()
+        found = {name: each.bfloat16() for name, each in sharded.full_state().items()}
+        expected = dict.fromkeys(("a.w", "b.w"), 0.75 * ones)
+        assert_same_tensors(found, expected, "wrong step on gradients that add up to 1")
+
+
 @clause("module.layers", Level.OPTIONAL, profile=Profile.IRREGULAR, since="0.2.1")
 @cases("options", plain={}, offload={"cpu_offload": True})
 @cases(

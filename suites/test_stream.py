@@ -34,6 +34,7 @@ from fsdp_conformance.suites._cases import (
     Arguments,
     cases,
     each_storage,
+    each_strategy,
     total,
 )
 from fsdp_conformance.suites._gradients import PRECISIONS
@@ -85,6 +86,15 @@ def test_offload(fsdp_world: World, precision: Precision | None) -> None:
     """Under CPU offload the optimizer must wait for the gradients to arrive, and must not change
     shards that are still being copied to the device."""
     assert_race_free(fsdp_world, Loop.step, cpu_offload=True, precision=precision)
+
+
+@clause("stream.offload_options", Level.OPTIONAL, needs=[Capability.CPU_OFFLOAD], since="0.2.1")
+@each_strategy
+@cases("prefetch", backward=Prefetch.BACKWARD, forward=Prefetch.FORWARD)
+def test_offload_options(fsdp_world: World, strategy: Strategy, prefetch: Prefetch) -> None:
+    """Under CPU offload, training must be free of races with every strategy and kind of
+    prefetching, which copies a unit to the device while the one before it computes."""
+    assert_race_free(fsdp_world, Loop.step, cpu_offload=True, strategy=strategy, prefetch=prefetch)
 
 
 @clause("stream.evaluation", Level.CORE)

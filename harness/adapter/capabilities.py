@@ -293,7 +293,7 @@ class Situation(_Documented):
     UNUSUAL_PARAMETER = (
         "unusual_parameter",
         "Refusal: a parameter has no dimension or no element, is not contiguous, holds "
-        "integers, or has a hook.",
+        "integers, or has a hook or a `grad_dtype`.",
     )
     OUTSIDE_UNIT = "outside_unit", "Refusal: a parameter is used outside its unit's forward."
     INNER_UNIT_CALLED = "inner_unit_called", "Refusal: an inner unit is called outside the root."

@@ -6,6 +6,7 @@ from planting import caught_by, modelled_on
 from torch.distributed import ReduceOp, _state_dict_utils
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.fsdp import FSDPModule, _unshard_param_utils, fully_sharded_data_parallel
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_init
 from torch.distributed.fsdp._fully_shard._fsdp_common import is_bw
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
@@ -280,3 +281,14 @@ def the_norm_is_squared_in_the_gradients_dtype(patch):
     """fp16 holds no square of more than 256."""
     widened = "norm.to(torch.promote_types(norm.dtype, torch.float32))"
     patch.rewrite(ShardedModel.clip_grad_norm, widened, "norm")
+
+
+@modelled_on("https://github.com/pytorch/pytorch/issues/178142")
+@caught_by("stream.offload_options", "forward-no-shard", "stream race.*memory was freed")
+def an_unsharded_unit_is_offloaded_after_each_use(patch):
+    """Its copy on the device is freed while the compute stream may still read it."""
+
+    @patch.after(FlatParamHandle, "post_reshard")
+    def _(handle):
+        if handle._offload_params and not handle.uses_sharded_strategy:
+            handle._use_unsharded_views(as_params=False)

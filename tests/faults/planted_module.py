@@ -167,3 +167,10 @@ def unsaved_buffers_are_emptied(patch):
 def apply_does_not_write_back(patch):
     """The function works on whole parameters, which are then dropped."""
     patch.rewrite(FullyShardedDataParallel.apply, "writeback=True", "writeback=False")
+
+
+@modelled_on("https://github.com/pytorch/pytorch/pull/194434")
+@in_example("module.gradient_dtype", "w2", "wrong step on gradients that add up to 1")
+def shards_forget_the_dtype_of_their_gradients(patch):
+    """They have their own."""
+    patch.rewrite(Unit._take, "shard.grad_dtype = whole.grad_dtype", "pass")

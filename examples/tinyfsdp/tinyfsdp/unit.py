@@ -63,6 +63,8 @@ class Unit:
         shared = self.shared
         mine = self.cut(whole).to(shared.device, copy=True)
         shard = nn.Parameter(mine, whole.requires_grad)
+        if whole.grad_dtype != whole.dtype:
+            shard.grad_dtype = whole.grad_dtype
         shared.taken.add(id(shard))
         for owner, name in places:
             owner.register_parameter(name, shard)
@@ -151,7 +153,7 @@ class Unit:
         streams.reduce.wait_stream(streams.compute)
         Streams.lend(table, streams.reduce)
         with streams.on(streams.reduce):
-            mean = layout.average(table, shards[0].dtype, shared.group)
+            mean = layout.average(table, shards[0].grad_dtype, shared.group)
             *pieces, used = mean.split([*map(len, shards), len(shards)])
             for shard, grad, piece, flag in zip(shards, grads, pieces, used, strict=True):
                 # Reading a flag waits for the device, so it comes last.

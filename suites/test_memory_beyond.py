@@ -116,7 +116,7 @@ ROUNDS: dict[str, tuple[Callable[[Sharded, torch.Tensor], None], Arguments]] = {
 }
 
 
-def _syncing(round: tuple[object, Arguments]) -> list[Capability]:
+def _syncing(round: tuple[object, Arguments], **_: object) -> list[Capability]:
     return [Capability.NO_SYNC] * isinstance(round[0], partial)
 
 

@@ -4,6 +4,7 @@ defaults."""
 from __future__ import annotations
 
 import gc
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -113,10 +114,14 @@ def test_released(fsdp_world: World, trains: bool) -> None:
             model.backward(loss)
 
     run()
-    gc.collect()
 
-    if (left := meter.held()) > sizes.spare(working=False):
-        raise AssertionError(f"a dropped model leaves {left} bytes on the device")
+    # A backend's thread lets go of its last tensors a moment after their collective has ended.
+    for _ in range(5):
+        gc.collect()
+        if (left := meter.held()) <= sizes.spare(working=False):
+            return
+        time.sleep(0.2)
+    raise AssertionError(f"a dropped model leaves {left} bytes on the device")
 
 
 def on_the_cpu(world: World) -> World:

@@ -28,7 +28,7 @@ from fsdp_conformance.suites._training import parameters_of
 @clause("clip.any_order", Level.OPTIONAL, needs=[Capability.CLIP], since="0.2.1")
 @cases("order", half=0.5, three=3.0)
 def test_any_order(fsdp_world: World, order: float) -> None:
-    """The norm for clipping may be of any positive order."""
+    """Clipping must take a norm of any positive order."""
     trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS))
     trial.backward(trial.forward())
 

@@ -128,7 +128,7 @@ def _syncing(round: tuple[object, Arguments], **_: object) -> list[Capability]:
 )
 @cases("round", **ROUNDS)
 def test_no_leaks(fsdp_world: World, round: tuple[Callable[..., None], Arguments]) -> None:
-    """Neither the device nor the host may hold more from one round to the next, without the garbage
+    """The device and the host must not hold more from one round to the next, without the garbage
     collector's help: in training under any option, in evaluation, or over forwards whose results
     are dropped."""
     world, sizes, (act, options) = fsdp_world, sizes_on(fsdp_world), round
@@ -272,8 +272,8 @@ def test_lora(fsdp_world: World, checkpointed: bool) -> None:
 
 @clause("memory.rank0_state", Level.OPTIONAL, needs=[Capability.RANK0_STATE_DICT], since="0.2.1")
 def test_rank0_state(fsdp_world: World) -> None:
-    """While rank 0 takes the whole state to its host, no device may hold more than a few units
-    besides its shards, and nor may another rank's host."""
+    """While rank 0 takes the whole state to its host, each device, and each other rank's host,
+    must hold no more than a few units besides its shards."""
     world, peaks = fsdp_world, []
 
     def ready(model: Sharded, _: object) -> Callable[[], None]:

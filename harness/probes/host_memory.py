@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,11 +20,14 @@ class HostMeter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._bare: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        """Storages that came without a tensor. They are taken for new once they are copied into,
+        which is how `deepcopy` fills one."""
         self._peak = 0
 
     def __torch_dispatch__(
         self,
-        func: Callable[..., Any],
+        func: Any,
         types: Sequence[type],
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
@@ -33,7 +36,13 @@ class HostMeter(TorchDispatchMode):
             return NotImplemented  # A subclass comes back here with the tensors that it wraps.
         given = _on_host((args, kwargs))
         result = func(*args, **kwargs or {})
-        if made := _on_host(result) - given:
+        made = _on_host(result) - given
+        if func.overloadpacket is torch.ops.aten.set_:
+            self._bare |= made
+            return result
+        if func.overloadpacket is torch.ops.aten.copy_:
+            made = {each for each in _on_host(result) if each in self._bare}
+        if made:
             self._storages |= made
             self._peak = max(self._peak, self.held())
         return result

@@ -209,7 +209,7 @@ def test_hard(fsdp_world):
 
 def test_the_exit_code_can_follow_the_verdict(tmp_path):
     small = "from fsdp_conformance.harness.plugin import collection\nfrom test_mine import *\n"
-    small += "collection.catalogue = lambda version: [test_required.pytestmark[0].args[0]]"
+    small += "collection.catalogue = lambda: [test_required.pytestmark[0].args[0]]"
     write(tmp_path, test_mine=WHOLE, conftest=small)
     plain = run_pytest(tmp_path, *OPTIONS)
     assert (plain.code, plain.report["verdict"]) == (1, "conformant")

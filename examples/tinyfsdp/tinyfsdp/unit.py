@@ -153,7 +153,7 @@ class Unit:
         streams.reduce.wait_stream(streams.compute)
         Streams.lend(table, streams.reduce)
         with streams.on(streams.reduce):
-            mean = layout.average(table, shards[0].grad_dtype, shared.group)
+            mean = layout.average(table, shards[0].grad_dtype or dtype, shared.group)
             *pieces, used = mean.split([*map(len, shards), len(shards)])
             for shard, grad, piece, flag in zip(shards, grads, pieces, used, strict=True):
                 # Reading a flag waits for the device, so it comes last.

@@ -50,11 +50,13 @@ class ShardedModel:
         chosen = [p for p in self.units if p == path or (recurse and p.startswith(inside))]
         summoned = {self.units[p]: self.units[p].join(self.units[p].shards) for p in chosen}
         for unit, wholes in summoned.items():
+            unit.summoned = wholes
             unit.show(wholes)
         try:
             yield
         finally:
             for unit, wholes in summoned.items():
+                unit.summoned = ()
                 unit.hide()
                 for shard, whole in zip(unit.shards, wholes, strict=True):
                     if writeback:

@@ -47,6 +47,8 @@ class Unit:
     def __init__(self, module: nn.Module, shared: Shared) -> None:
         """Take those of the module's parameters that no unit inside it has taken."""
         self.shared = shared
+        self.summoned: Sequence[Tensor] = ()
+        """What the modules go back to after a forward inside a summon."""
         self._holds = 0
         places: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
         for owner in module.modules():
@@ -99,6 +101,8 @@ class Unit:
         for slot in self.slots:
             for owner, name in slot.places:
                 del vars(owner)[name]
+        if self.summoned:
+            self.show(self.summoned)
 
     def wholes(self) -> list[Tensor]:
         # Through `data`, autograd does not take a later gather for a change of what it saved.

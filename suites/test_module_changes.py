@@ -29,6 +29,7 @@ from fsdp_conformance.suites._cases import LOW, ROOT, Arguments, cases, each_sto
 from fsdp_conformance.suites._checks import assert_dtype, copies
 from fsdp_conformance.suites._training import (
     end_step,
+    evaluate,
     halve_in_place,
     halve_weights,
     modules_of,
@@ -90,19 +91,23 @@ def _there_and_back(root: nn.Module, device: torch.device) -> None:
     root.to(device)
 
 
+def _backward(trial: Trial) -> None:
+    trial.backward(trial.forward())
+
+
 @clause("module.moves", Level.RECOMMENDED, needs=ROOT, effect=Effect.LOST_STATE, since="0.2.1")
 @each_storage
-@cases("held", between_steps=False, with_gradients=True)
+@cases("moment", between_steps=None, with_gradients=_backward, after_evaluation=evaluate)
 @cases("move", to_device=nn.Module.to, and_back=_there_and_back)
-def test_moves(fsdp_world: World, move: Any, held: bool, options: Arguments) -> None:
+def test_moves(fsdp_world: World, move: Any, moment: Change | None, options: Arguments) -> None:
     """A sharded model that is moved to its device, or to the CPU and back to make room for a while,
     should keep its weights and gradients and train on, or the move should be refused."""
     world = fsdp_world
     world.require_accelerator("moving a model")
     trial = world.trial(world.recipe(Nested, Nested.UNITS, **options))
     step_by(trial, trial.forward)
-    if held:
-        trial.backward(trial.forward())
+    if moment:
+        moment(trial)
 
     try:
         move(trial.sharded.root_module(), world.device)
@@ -111,7 +116,7 @@ def test_moves(fsdp_world: World, move: Any, held: bool, options: Arguments) -> 
             return
         raise
 
-    if held:
+    if moment is _backward:
         trial.check_state()
         end_step(trial)
     train_by(trial, trial.forward)

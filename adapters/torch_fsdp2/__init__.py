@@ -175,7 +175,7 @@ def _shard(module: Any, wrapping: Wrapping, mesh: DeviceMesh | None = None) -> N
         arguments["offload_policy"] = CPUOffloadPolicy()
     if precision := options.precision:
         # From torch 2.15 on, None would mean the master dtype.
-        reduce = precision.reduce or precision.param
+        reduce = precision.reduce or (precision.param if torch.__version__ >= "2.15" else None)
         casts = not precision.uncast_inputs
         arguments["mp_policy"] = MixedPrecisionPolicy(
             precision.param, reduce, precision.output, casts

@@ -35,6 +35,7 @@ def layers_get_a_copy_of_the_cache(patch):
 
     @patch.around(FSDPState, "_pre_forward")
     def _(original, state, module, args, kwargs):
-        if not (state._is_root or torch.is_grad_enabled()) and "past_key_values" in kwargs:
-            kwargs = kwargs | {"past_key_values": copy.deepcopy(kwargs["past_key_values"])}
+        if not (state._is_root or torch.is_grad_enabled()):
+            caches = {name: v for name, v in kwargs.items() if hasattr(v, "get_seq_length")}
+            kwargs = kwargs | copy.deepcopy(caches)
         return original(state, module, args, kwargs)

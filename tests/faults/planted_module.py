@@ -112,6 +112,12 @@ def gathering_reads_the_shards_from_before_a_move(patch):
     patch.rewrite(FSDPModule._apply, "fsdp_param.reset_sharded_param()", "pass")
 
 
+@in_fsdp2("module.moves", "and-back-after-evaluation-plain", "_local_tensor")
+def a_move_meets_the_gathered_root(patch):
+    """The root is still whole after an evaluation, and its shards are not what is moved."""
+    patch.rewrite(FSDPModule._apply, "self.reshard()", "pass")
+
+
 @in_example("module.edits", "data-trained-bf16", "wrong output after 1 step")
 @in_example("optim.averaged_weights", "bf16", "wrong output after 0 steps")
 def only_a_step_refreshes_the_cast_shards(patch):

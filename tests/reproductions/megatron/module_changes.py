@@ -7,6 +7,7 @@ Shows on 2 ranks: the second gradient after the module's zero_grad: 2.0, not 1.0
 Shows on 2 ranks: Could not retrieve a reference to MegatronFSDP
 Shows on 2 ranks: the output after a move and a step to zero: 4.0
 Shows on 2 ranks: 'DTensor' object has no attribute 'orig_param'
+Shows on 2 ranks: shape '[]' is invalid for input of size
 Shows on 2 ranks: after cpu(), the shards' buffer is on: sim
 """
 
@@ -63,4 +64,9 @@ with printing_errors():
 
 (group,) = build().cpu().param_and_grad_buffer.parameter_groups
 print(f"after cpu(), the shards' buffer is on: {group.model_weight_buffer.data.device.type}")
+
+model = build()
+output(model)
+with printing_errors():
+    output(model.to(DEVICE))
 finish()

@@ -53,7 +53,12 @@ def transposed() -> nn.Module:
 def integer() -> nn.Module:
     """As quantised weights are: frozen, and with more digits than bf16 has."""
     codes = nn.Parameter(torch.randint(2**12, 2**14, (5,), dtype=torch.int32), False)
-    return Holder(lambda m, x: x * m.gain + (m.codes % 4).to(x) / 4, gain=_gains(5), codes=codes)
+
+    def use(m: Any, x: Tensor) -> Tensor:
+        y: Tensor = x * m.gain + ((m.codes % 4).to(x) - 1.5) / 4
+        return y
+
+    return Holder(use, gain=_gains(5), codes=codes)
 
 
 def containers() -> nn.Module:

@@ -151,6 +151,7 @@ def test_cpu_training(fsdp_world: World, options: Arguments) -> None:
 @clause(
     "device.cpu_to_cpu", Level.OPTIONAL, needs=CPU_TRAINING, effect=Effect.LOST_STATE, since="0.2.1"
 )
+@min_world_size(2)
 @cases(
     "way",
     summon=(Capability.SUMMON, Capability.SUMMON_OFFLOAD),

@@ -115,7 +115,7 @@ def test_released(fsdp_world: World, trains: bool) -> None:
 
     run()
 
-    # A backend's thread lets go of its last tensors a moment after their collective has ended.
+    # A backend's thread may hold its last tensors for a moment after their collective has ended.
     for _ in range(5):
         gc.collect()
         if (left := meter.held()) <= sizes.spare(working=False):

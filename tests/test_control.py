@@ -32,7 +32,7 @@ UNLIKE_A_PLAIN_MODULE = {
 
 
 @pytest.mark.slow
-def test_ddp_fails_the_sharding_clauses_and_no_others(tmp_path):
+def test_ddp_fails_the_sharding_clauses_and_two_known_cases(tmp_path):
     run = run_pytest(tmp_path, *SUITE, "--fsdp-impl=ddp", "--fsdp-device=sim")
     assert (run.code, run.report["verdict"]) == (1, "not-conformant")
     assert run.report["incomplete"] == []

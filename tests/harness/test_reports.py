@@ -84,7 +84,7 @@ def test_merged_halves_verify_as_conformant_and_one_half_does_not(call, halves, 
     assert len(re.findall(r"ran from 2\S+ to 2\S+: pytest .*--fsdp-clause", said)) == 2
     code, said = call("verify", halves[0])
     assert code == 1
-    assert re.search(r"\d+ cases are missing: [n-z]", said)
+    assert "cases are missing: wrap." in said
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """On one rank FSDP1 shards nothing, and these uses then go wrong without an error.
 
+Shows on 1 rank: plain differs: False
 Shows on 1 rank: transposed differs: True
 Shows on 1 rank: penalty differs: True
 Shows on 1 rank: outside differs: True
@@ -59,7 +60,7 @@ def trained(model, backward):
     return model(x).detach()
 
 
-USES = {"transposed": plain, "penalty": penalty, "outside": plain, "moved": moved}
+USES = {"plain": plain, "transposed": plain, "penalty": penalty, "outside": plain, "moved": moved}
 for name, backward in USES.items():
     twin, model = (Parent(name == "transposed", name == "outside") for _ in range(2))
     same = torch.allclose(trained(twin, backward), trained(wrapped(model), backward), atol=1e-4)

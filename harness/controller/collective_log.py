@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
@@ -54,8 +54,11 @@ class CollectiveLog:
         self._lines: dict[str, _Line] = {}
         self._takes_any_sender: set[int] = set()
         self._lost_track = False
+        self.issued: Counter[int] = Counter()
+        """How many calls each rank has made."""
 
     def add(self, rank: int, call: Collective) -> None:
+        self.issued[rank] += 1
         if call.op == "recv_any":
             self._takes_any_sender.add(rank)
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,11 +39,24 @@ def _join(*parts: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
+def _in_order(errors: Mapping[int, Ended], log: CollectiveLog) -> dict[int, Ended]:
+    """By how far each rank came, and then by rank, so that every run names the same first cause.
+
+    Errors of the harness, as at start-up, can follow from each other without a collective. They
+    come before failures, and by the clock."""
+
+    def place(rank: int) -> tuple[int, float, int]:
+        each = errors[rank]
+        return log.issued[rank], each.when if each.status == Status.ERROR else math.inf, rank
+
+    return {rank: errors[rank] for rank in sorted(errors, key=place)}
+
+
 def diagnose(ranks: RankSet, log: CollectiveLog) -> Outcome | None:
     """The outcome, if anything that the ranks said or did keeps the case from passing."""
     endings = {rank.number: rank.ended for rank in ranks if rank.ended}
     raised = {n: each for n, each in endings.items() if each.status not in IDLE}
-    errors = dict(sorted(raised.items(), key=lambda pair: pair[1].when))
+    errors = _in_order(raised, log)
     real = {n: each for n, each in errors.items() if not each.peer_lost}
     # A rank that reported its own failure to start exits afterwards.
     dead = [rank for rank in ranks if rank.exit_code is not None and rank.number not in real]

@@ -75,6 +75,18 @@ def test_slow_rank(fsdp_world):
     time.sleep(5.5 * fsdp_world.rank)
     reduce(fsdp_world)
 
+@pytest.mark.parametrize("late", [0, 1])
+def test_both_raise(fsdp_world, late):
+    reduce(fsdp_world)
+    time.sleep(0.3 * (fsdp_world.rank == late))
+    raise ValueError(f"cause {fsdp_world.rank}")
+
+def test_one_raises_further_on(fsdp_world):
+    if fsdp_world.rank == 0:
+        reduce(fsdp_world, async_op=True)
+    time.sleep(0.3 * fsdp_world.rank)
+    raise ValueError(f"cause {fsdp_world.rank}")
+
 def test_sizes_differ(fsdp_world):
     reduce(fsdp_world)
     reduce(fsdp_world, 100 + 100 * fsdp_world.rank)
@@ -168,6 +180,15 @@ def test_an_accident_costs_one_case(run, name, status, phrases):
     assert all(phrase in case["message"] for phrase in phrases), case["message"]
     assert "by peer" not in case["message"]
     assert run.statuses[f"test[{name}-next-w2]"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("case", "rank"),
+    [("both_raise[0-w2]", 0), ("both_raise[1-w2]", 0), ("one_raises_further_on[w2]", 1)],
+)
+def test_the_first_cause_does_not_depend_on_which_rank_is_quicker(run, case, rank):
+    message = run.cases[f"test_{case}"]["message"]
+    assert message.splitlines()[0] == f"rank {rank}: ValueError: cause {rank}"
 
 
 def test_output_is_bounded(run):

@@ -98,12 +98,17 @@ def test_keep_gathered(fsdp_world: World, sync: bool, options: Arguments) -> Non
     last, gradients must add up, and the next step must use the new weights."""
     trial = fsdp_world.trial(fsdp_world.recipe(Nested, Nested.UNITS, **options), watch=True)
 
+    def assert_kept() -> None:
+        owners = {path for path, each in trial.probe.forwards.items() if each.parameters}
+        assert trial.probe.gathered() == owners, "a unit that should be kept has been freed"
+
     for _ in range(2):
         with trial.sharded.keep_gathered(), nullcontext() if sync else trial.no_sync():
             for _ in range(2):
-                trial.backward(trial.forward())
-            owners = {path for path, each in trial.probe.forwards.items() if each.parameters}
-            assert trial.probe.gathered() == owners, "a unit that should be kept has been freed"
+                done = trial.forward()
+                assert_kept()
+                trial.backward(done)
+                assert_kept()
         trial.backward(trial.forward())
         assert not trial.probe.gathered(), "a unit is still gathered after the last backward"
         end_step(trial)

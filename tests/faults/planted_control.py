@@ -64,6 +64,15 @@ def kept_units_are_never_freed_again(patch):
         original(unit, False)
 
 
+@in_fsdp2("accumulate.keep_gathered", "sync-plain", "should be kept has been freed")
+def kept_units_are_still_freed_after_forward(patch):
+    """Every number is right, and backward gathers them all again."""
+
+    @patch.around(FSDPModule, "set_reshard_after_forward")
+    def _(original, *args, **kwargs):
+        pass
+
+
 @in_fsdp2("train.recovery", "forward-plain", "wrong gradients after 1 step")
 def recovery_turns_the_reduction_off(patch):
     """It means to drop the failed pass's gradients, and drops all later ones too."""

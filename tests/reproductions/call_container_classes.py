@@ -1,7 +1,7 @@
 """Arguments of several classes should reach the module as they are, as should any keyword.
 
-Shows on 1 rank: FSDP1 Size: tuple
-Shows on 1 rank: FSDP2 Size: tuple
+Shows on 1 rank with torch <2.16: FSDP1 Size: tuple
+Shows on 1 rank with torch <2.16: FSDP2 Size: tuple
 Shows on 1 rank: FSDP1 Batch: dict
 Shows on 1 rank: FSDP2 Batch: dict
 Shows on 1 rank: FSDP1 defaultdict: first argument must be callable

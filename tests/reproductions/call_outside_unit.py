@@ -1,7 +1,7 @@
 """A parent sums the four ones of a unit that it never calls, and a unit is called before its root.
 
 Shows on 2 ranks: original parameters: 2.0
-Shows on 2 ranks: flat parameters: Output 0 of View is a view
+Shows on 2 ranks: flat parameters: Output 0 of View
 Shows on 2 ranks: unit first: Non-root FSDP instance's `_is_root` should not have been set
 """
 

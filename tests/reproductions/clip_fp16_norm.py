@@ -1,7 +1,7 @@
 """Each of four fp16 gradients is 256. Their norm should be 512.
 
 Shows on 2 ranks: plain: 512.0
-Shows on 2 ranks: sharded: inf
+Shows on 2 ranks with torch <2.16: sharded: inf
 """
 
 import torch

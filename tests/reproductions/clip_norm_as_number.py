@@ -1,6 +1,6 @@
 """The gradient is 1, 2, 3, 4. Its infinity norm should be 4 on every rank.
 
-Shows on 2 ranks: norm 2.0
+Shows on 2 ranks with torch <2.16: norm 2.0
 """
 
 import torch

@@ -1,6 +1,6 @@
 """A model on the CPU is summoned to the CPU. Its weight should have memory behind it.
 
-Shows on 2 ranks: 0 bytes
+Shows on 2 ranks with torch <2.16: 0 bytes
 """
 
 import torch

@@ -1,6 +1,6 @@
 """A wrapped model is copied. That should work, or be refused in plain words.
 
-Shows on 2 ranks: flat parameters: Output 0 of View is a view
+Shows on 2 ranks: flat parameters: Output 0 of View
 Shows on 2 ranks: original parameters: cannot pickle
 """
 

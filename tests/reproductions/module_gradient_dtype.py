@@ -2,7 +2,7 @@
 
 Shows on 2 ranks: plain: 1.0
 Shows on 2 ranks: FSDP1: 0.0
-Shows on 2 ranks: FSDP2: 0.0
+Shows on 2 ranks with torch <2.16: FSDP2: 0.0
 Shows on 2 ranks: original parameters: attempting to assign a gradient with dtype
 """
 

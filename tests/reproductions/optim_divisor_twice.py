@@ -1,6 +1,6 @@
 """Two replicas of one shard each have a gradient of 4. Divided by 2, their sum should be 4.
 
-Shows on 2 ranks: gradient 2.0
+Shows on 2 ranks with torch <2.16: gradient 2.0
 """
 
 import torch

@@ -4,7 +4,7 @@ Shows on 2 ranks: FSDP1 Adafactor: as the plain model: False
 Shows on 2 ranks: FSDP2 Adafactor: aten.pow_.Scalar: in-place operations that require placement
 Shows on 1 rank: FSDP1 Adafactor: as the plain model: False
 Shows on 1 rank: FSDP2 Adafactor: aten.pow_.Scalar: in-place operations that require placement
-Shows on 2 ranks: FSDP2 Muon: aten.add_.Tensor: in-place operations that require placement
+Shows on 2 ranks with torch >=2.13: FSDP2 Muon: aten.add_.Tensor: in-place operations that require
 """
 
 import torch

@@ -1,7 +1,7 @@
 """Gradients accumulate under an all-reduce hook that does nothing. There should be no race.
 
 Shows on 2 ranks: without the hook: False
-Shows on 2 ranks: with the hook: True
+Shows on 2 ranks with torch <2.16: with the hook: True
 Shows on 2 ranks: with record_stream: False
 """
 

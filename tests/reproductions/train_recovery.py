@@ -1,6 +1,6 @@
 """A backward raises half way, and the model is reset. The next gradient should be 1.
 
-Shows on 2 ranks with torch >=2.13: gradient 2.0
+Shows on 2 ranks with torch >=2.13,<2.16: gradient 2.0
 """
 
 import torch

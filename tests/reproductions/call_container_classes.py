@@ -4,8 +4,10 @@ Shows on 1 rank with torch <2.16: FSDP1 Size: tuple
 Shows on 1 rank with torch <2.16: FSDP2 Size: tuple
 Shows on 1 rank: FSDP1 Batch: dict
 Shows on 1 rank: FSDP2 Batch: dict
-Shows on 1 rank: FSDP1 defaultdict: first argument must be callable
-Shows on 1 rank: FSDP2 defaultdict: first argument must be callable
+Shows on 1 rank with torch <2.16: FSDP1 defaultdict: first argument must be callable
+Shows on 1 rank with torch >=2.16: FSDP1 defaultdict: dict
+Shows on 1 rank with torch <2.16: FSDP2 defaultdict: first argument must be callable
+Shows on 1 rank with torch >=2.16: FSDP2 defaultdict: dict
 Shows on 1 rank: FSDP1 Counted: field rows is declared with init=False
 Shows on 1 rank: FSDP2 Counted: field rows is declared with init=False
 Shows on 1 rank: FSDP1 PackedSequence: torch.float32

@@ -1,4 +1,4 @@
-"""A head that is joined with the body runs two forwards and backwards after the root's forward.
+"""A head that is joined with the body runs three forwards and backwards after the root's.
 
 Shows on 2 ranks with torch <2.13: got mixed torch.Tensor and DTensor
 """
@@ -24,6 +24,6 @@ class Model(nn.Module):
 model = Model()
 fully_shard([model.body, model.head])
 hidden = fully_shard(model)(torch.ones(4, device="sim"))
-for piece in range(2):
+for piece in range(3):
     attempt(piece, lambda: model.head(hidden.detach().requires_grad_()).sum().backward())
 dist.destroy_process_group()

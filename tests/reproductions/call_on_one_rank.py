@@ -3,8 +3,8 @@
 Shows on 1 rank: FSDP1 inference: Inplace update to inference tensor outside InferenceMode
 Shows on 1 rank: FSDP1 twice: setStorage
 Shows on 1 rank: FSDP1 outside: Output 0 of View
-Shows on 1 rank: FSDP2 conversion: attempting to assign a gradient with dtype
-Shows on 1 rank: FSDP2 inference: Inference tensors do not track version counter
+Shows on 1 rank with torch <2.16: FSDP2 conversion: attempting to assign a gradient with dtype
+Shows on 1 rank: FSDP2 inference: Inference tensors
 """
 
 from functools import partial

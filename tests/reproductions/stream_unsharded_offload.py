@@ -1,7 +1,7 @@
 """Units that are not sharded are offloaded, and prefetched. There should be no race.
 
 Shows on 2 ranks: without prefetching: False
-Shows on 2 ranks: with prefetching: True
+Shows on 2 ranks with torch <2.16: with prefetching: True
 """
 
 from functools import partial

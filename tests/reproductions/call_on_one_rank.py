@@ -4,6 +4,7 @@ Shows on 1 rank: FSDP1 inference: Inplace update to inference tensor outside Inf
 Shows on 1 rank: FSDP1 twice: setStorage
 Shows on 1 rank: FSDP1 outside: Output 0 of View
 Shows on 1 rank with torch <2.16: FSDP2 conversion: attempting to assign a gradient with dtype
+Shows on 1 rank with torch >=2.16: FSDP2 conversion: torch.float32
 Shows on 1 rank: FSDP2 inference: Inference tensors
 """
 
@@ -63,7 +64,9 @@ def train(model):
 def conversion(model):
     model(x).sum().backward()
     model.zero_grad()
-    model.bfloat16()(x.bfloat16()).sum().backward()
+    output = model.bfloat16()(x.bfloat16())
+    output.sum().backward()
+    return output.dtype
 
 
 attempt("FSDP1 inference", partial(inference, in_bf16(layer())))

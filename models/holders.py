@@ -66,8 +66,9 @@ def containers() -> nn.Module:
     named = nn.ParameterDict({"weight": _gains(5), "module": _gains(1)})
 
     def use(m: Any, x: Tensor) -> Tensor:
-        y: Tensor = x * m.listed[0] * m.named["weight"] - m.listed[1][0] * m.named["module"]
-        return y.tanh()
+        # A larger offset saturates the next layer, whose gradient bf16 then cannot resolve.
+        y: Tensor = x * m.listed[0] * m.named["weight"] - m.listed[1][0] * m.named["module"] / 8
+        return y / 2
 
     return Holder(use, listed=listed, named=named)
 

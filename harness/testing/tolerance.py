@@ -26,6 +26,7 @@ def tolerances(
     baseline: Mapping[str, Tensor],
     scales: Mapping[str, float],
     eps: float,
+    on_any_rank: float = 0.0,
 ) -> dict[str, float]:
     """The absolute error allowed in each tensor.
 
@@ -34,6 +35,9 @@ def tolerances(
     near zero by luck. So it counts as at least the typical relative error of all the tensors, one
     rounding of what was computed, and one rounding of the value as it is stored. A margin on top
     allows for another order of summation.
+
+    Where each rank has only its rows of the values, `on_any_rank` is the largest of them all. It
+    changes no tolerance, only whether one is too loose: some rank's rows may be small by chance.
     """
     errors = {
         name: magnitude(baseline[name].detach().cpu().double() - value.detach())
@@ -50,7 +54,7 @@ def tolerances(
             allowed[name] = max(margin * error, margin * typical * scales[name], stored)
     largest = max((max(scales[name], magnitude(reference[name])) for name in errors), default=0.0)
     for name, tolerance in allowed.items():
-        if not tolerance <= LOOSEST * largest:
+        if not tolerance <= LOOSEST * max(largest, on_any_rank):
             problem = (
                 f"the unsharded model's own error in {name} is {errors[name]:.2g}, against values "
                 f"of up to {largest:.2g}: the case is too ill-conditioned to judge a library"

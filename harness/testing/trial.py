@@ -157,12 +157,19 @@ class Trial:
         self._note(self.reference.backward(losses[1]))
         self.sharded.backward(losses[0])
         losses[2].backward()
-        local = torch.stack([model.local_grads() for model in self._models])
-        for model, by_rank in zip(self._models, self._world.stack(local).unbind(1), strict=True):
+        of_inputs = [
+            [map_tensors(inputs, lambda tensor: tensor.grad) for inputs in each.inputs]
+            for each in passes
+        ]
+        expected = named_tensors([grads[1] for grads in of_inputs], "").values()
+        largest = torch.tensor([max(map(magnitude, expected), default=0.0)], dtype=torch.float64)
+        local = torch.stack([torch.cat([largest, model.local_grads()]) for model in self._models])
+        stacked = self._world.stack(local)
+        for model, by_rank in zip(self._models, stacked[..., 1:].unbind(1), strict=True):
             model.accumulate(by_rank)
-        for each in passes:
-            grads = [map_tensors(inputs, lambda tensor: tensor.grad) for inputs in each.inputs]
-            self.check([self._unscaled(grads[0]), *grads[1:]], "input gradient")
+        for actual, *plain in of_inputs:
+            values = [self._unscaled(actual), *plain]
+            self._check(values, "input gradient", on_any_rank=float(stacked[..., 0].max()))
 
     def _unscaled(self, grads: Any) -> Any:
         if not self.recipe.options.loss_scale:
@@ -282,9 +289,15 @@ class Trial:
     def check(self, values: Sequence[Any], what: str) -> None:
         """Compare the tensors in the library's, the reference's and the baseline's `values`."""
         __tracebackhide__ = True
+        self._check(values, what)
+
+    def _check(self, values: Sequence[Any], what: str, on_any_rank: float = 0.0) -> None:
+        __tracebackhide__ = True
         actual, reference, baseline = (named_tensors(value, what) for value in values)
         scales = {name: magnitude(value.double()) for name, value in reference.items()}
-        self._compare(actual, reference, self._allowed(reference, baseline, scales), what)
+        self._compare(
+            actual, reference, self._allowed(reference, baseline, scales, on_any_rank), what
+        )
 
     def check_grads(self, grads: Mapping[str, Tensor] | None = None) -> None:
         """Compare the library's `full_grads`, or `grads`. A missing one counts as zeros."""
@@ -333,9 +346,10 @@ class Trial:
         reference: Mapping[str, Tensor],
         baseline: Mapping[str, Tensor],
         scales: Mapping[str, float],
+        on_any_rank: float = 0.0,
     ) -> dict[str, float]:
         if not self._exact:
-            return tolerances(reference, baseline, scales, self._eps)
+            return tolerances(reference, baseline, scales, self._eps, on_any_rank)
         for name, value in reference.items():
             precondition(
                 not difference(baseline[name], value), f"{name} is computed without rounding"

@@ -94,3 +94,37 @@ def test_gradients_can_be_derived_from_a_step(tmp_path):
     wrong = run_pytest(tmp_path, *options, "--fsdp-clause=accumulate.sums", env={"FACTOR": "1.01"})
     assert set(wrong.statuses.values()) == {"failed"}
     assert "exactly 1.01× the reference" in wrong.cases["accumulate.sums[sgd-nested-w2]"]["message"]
+
+
+SATURATED = """
+import torch
+from fsdp_conformance.harness import Precision, world_size
+
+class Saturating(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        torch.nn.init.eye_(self.weight)
+        torch.nn.init.zeros_(self.bias)
+
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+def backward(world, value):
+    trial = world.trial(world.recipe(Saturating, precision=Precision(torch.bfloat16)))
+    trial.backward(trial.forward(torch.full((1, 2), value, requires_grad=True)))
+
+@world_size(2)
+def test_one_rank(fsdp_world):
+    backward(fsdp_world, 4.0 if fsdp_world.rank else 0.5)
+
+@world_size(2)
+def test_all_ranks(fsdp_world):
+    backward(fsdp_world, 4.0)
+"""
+
+
+def test_input_gradients_are_ill_conditioned_only_if_they_vanish_on_all_ranks(tmp_path):
+    write(tmp_path, test_saturated=SATURATED)
+    run = run_pytest(tmp_path, "test_saturated.py", "--fsdp-impl=tinyfsdp")
+    assert list(run.statuses.values()) == ["passed", "error"]
+    assert "too ill-conditioned" in run.output

@@ -24,6 +24,11 @@ def test_a_shipped_report_is_whole_and_names_no_machine(name):
     assert not re.search(r"site-packages|/(tmp|home|root|work|usr|opt)/", text)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_default_run_finds_a_case_for_each_of_our_known_deviations(name):
+    assert baselines.read_shipped(name).unmatched_deviations == []
+
+
 def test_a_case_asks_for_no_capability_that_its_clause_does_not_foresee():
     """Its profile is chosen by those, before it runs. List the others under `uses`."""
     foreseen = {name: case.needs for name, case in collected_cases().items()}

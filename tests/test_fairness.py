@@ -81,8 +81,9 @@ def test_a_library_may_sum_gradients_but_must_do_as_it_says(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_library_that_sums_passes_all_that_it_passes_with_the_mean(tmp_path):
-    assert failing(tmp_path, "Sums", "*", "--fsdp-world-size=2,3") == set()
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_library_that_sums_passes_all_that_it_passes_with_the_mean(tmp_path, size):
+    assert failing(tmp_path, "Sums", "*", f"--fsdp-world-size={size}") == set()
 
 
 def test_an_optimizer_may_have_its_moments_before_its_first_step(tmp_path):

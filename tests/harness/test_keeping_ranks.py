@@ -95,5 +95,7 @@ def test_a_default_run_starts_ranks_seldom_and_ends_as_in_isolation(tmp_path):
     options = (*SUITE, "--fsdp-impl=torch", "--fsdp-device=sim")
     kept = run_pytest(tmp_path, *options)
     assert kept.code == 0, kept.output
-    assert int(kept.output.partition("ranks were started ")[2].split()[0]) <= 25
+    # Each case that touches freed storage costs a start, so the bound is a share of the cases.
+    starts = int(kept.output.partition("ranks were started ")[2].split()[0])
+    assert starts <= len(kept.cases) / 46
     assert run_pytest(tmp_path, *options, "--fsdp-isolate").statuses == kept.statuses

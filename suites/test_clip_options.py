@@ -84,7 +84,7 @@ def test_plain_functions(fsdp_world: World, order: float, foreach: bool) -> None
 
 
 def _wide() -> nn.Module:
-    """Up to eight ranks all hold some rows of every parameter."""
+    """Up to four ranks, and eight, all hold some rows of every parameter."""
     return Chain(5, Dense(5, 8), Dense(8, 15))
 
 

@@ -42,12 +42,14 @@ def _join(*parts: str) -> str:
 def _in_order(errors: Mapping[int, Ended], log: CollectiveLog) -> dict[int, Ended]:
     """By how far each rank came, and then by rank, so that every run names the same first cause.
 
+    How far is told by its collectives, and then by its place in the code, which all ranks share.
     Errors of the harness, as at start-up, can follow from each other without a collective. They
     come before failures, and by the clock."""
 
-    def place(rank: int) -> tuple[int, float, int]:
+    def place(rank: int) -> tuple[int, float, list[int], int]:
         each = errors[rank]
-        return log.issued[rank], each.when if each.status == Status.ERROR else math.inf, rank
+        when = each.when if each.status == Status.ERROR else math.inf
+        return log.issued[rank], when, each.lines, rank
 
     return {rank: errors[rank] for rank in sorted(errors, key=place)}
 

@@ -20,7 +20,7 @@ class Outcome:
     ranks: list[int] = field(default_factory=list)
     """The ranks at fault."""
     others: list[str] = field(default_factory=list)
-    """What the other ranks raised. Which of them is first can be a matter of timing."""
+    """What the other ranks raised."""
     kinds: list[ErrorKind] = field(default_factory=list)
     """Of what the ranks raised, the first cause first."""
     undeclared: list[str] = field(default_factory=list)

@@ -92,6 +92,7 @@ def _ended(status: Status, error: BaseException, expected: bool) -> Ended:
         expected=expected,
         peer_lost=_PEER_LOST.search(summary) is not None,
         memory_fault=bool(memory_faults.reported_in(text)),
+        lines=[frame.lineno or 0 for frame in described.stack],
     )
 
 

@@ -87,6 +87,15 @@ def test_one_raises_further_on(fsdp_world):
     time.sleep(0.3 * fsdp_world.rank)
     raise ValueError(f"cause {fsdp_world.rank}")
 
+def two_checks(rank):
+    time.sleep(0.3 * rank)
+    if rank == 1:
+        raise ValueError("cause 1")
+    raise ValueError("cause 0")
+
+def test_one_fails_an_earlier_check(fsdp_world):
+    two_checks(fsdp_world.rank)
+
 def test_sizes_differ(fsdp_world):
     reduce(fsdp_world)
     reduce(fsdp_world, 100 + 100 * fsdp_world.rank)
@@ -184,7 +193,12 @@ def test_an_accident_costs_one_case(run, name, status, phrases):
 
 @pytest.mark.parametrize(
     ("case", "rank"),
-    [("both_raise[0-w2]", 0), ("both_raise[1-w2]", 0), ("one_raises_further_on[w2]", 1)],
+    [
+        ("both_raise[0-w2]", 0),
+        ("both_raise[1-w2]", 0),
+        ("one_raises_further_on[w2]", 1),
+        ("one_fails_an_earlier_check[w2]", 1),
+    ],
 )
 def test_the_first_cause_does_not_depend_on_which_rank_is_quicker(run, case, rank):
     message = run.cases[f"test_{case}"]["message"]

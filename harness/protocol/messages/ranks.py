@@ -62,6 +62,8 @@ class Ended(Tagged, frozen=True):
     """It touched freed storage."""
     effect: Effect | None = None
     site: str = ""
+    lines: list[int] = field(default_factory=list)
+    """Where it raised: the line of each frame, from the test inwards."""
 
 
 class Observed(Tagged, frozen=True):

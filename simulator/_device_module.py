@@ -205,3 +205,12 @@ def memory_summary(device: _Device = None) -> str:
 
 def empty_cache() -> None:
     torch._C._accelerator_emptyCache()
+
+
+def __getattr__(name: str) -> object:
+    """Inductor asks for its code generators here. They are slow to import."""
+    if name not in ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen"):
+        raise AttributeError(f"module 'torch.sim' has no attribute {name!r}")
+    from . import _inductor
+
+    return getattr(_inductor, name)

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch.utils import backend_registration
 
-from . import _device_module
+from . import _compiling, _device_module
 from ._collectives import register_backend
 from ._patches import print_freed_tensors
 
@@ -37,6 +37,7 @@ def install(library: Path, device_count: int, *, caching_allocator: bool = False
     torch.get_device_module.cache_clear()
     register_backend()
     print_freed_tensors()
+    _compiling.register()
 
 
 def has_caching_allocator() -> bool:

@@ -31,6 +31,7 @@ struct Plan {
 const HostKernels& host_kernels() {
   static const auto* kernels = [] {
     auto* all = new HostKernels();
+    add_attention_kernels(*all);
     add_linear_kernels(*all);
     add_normalization_kernels(*all);
     return all;

@@ -15,6 +15,7 @@ using HostKernel = std::function<void(const c10::OperatorHandle&, torch::jit::St
 // A key is an operator's full name, such as "aten::dot.out", or a family, such as "dot".
 using HostKernels = std::map<std::string, HostKernel, std::less<>>;
 
+void add_attention_kernels(HostKernels& kernels);
 void add_linear_kernels(HostKernels& kernels);
 void add_normalization_kernels(HostKernels& kernels);
 

@@ -7,7 +7,10 @@ from pathlib import Path
 import torch
 import torch.distributed.fsdp
 
-from fsdp_conformance.adapters.torch_like import FURTHER_CAPABILITIES, TorchLikeAdapter
+from fsdp_conformance.adapters.torch_like import (
+    FURTHER_CAPABILITIES,
+    TorchLikeAdapter,
+)
 from fsdp_conformance.harness import Capability
 
 
@@ -15,7 +18,9 @@ class _Torch(TorchLikeAdapter):
     version = str(torch.__version__)
     api = torch.distributed.fsdp
     deviations = Path(__file__).with_name("torch_fsdp1.toml")
-    capabilities = FURTHER_CAPABILITIES.union(TorchLikeAdapter.capabilities)
+    capabilities = FURTHER_CAPABILITIES.union(
+        TorchLikeAdapter.capabilities, [Capability.ASYNC_SAVE, Capability.PACKED_WEIGHTS]
+    )
 
 
 class TorchAdapter(_Torch):
@@ -34,4 +39,8 @@ class TorchOrigParamsAdapter(_Torch):
         Capability.GRADIENT_BUFFER,
         Capability.SUMMON_GRADS,
         Capability.STEP_IN_BACKWARD,
+        Capability.TENSOR_PARALLEL,
+        Capability.SEQUENCE_PARALLEL,
+        Capability.COMPILED_UNITS,
+        Capability.COMPILED_MODEL,
     }

@@ -1,12 +1,20 @@
 """What `fsdp_conformance.harness` exports."""
 
-from fsdp_conformance.harness.adapter.base import Adapter, ReductionHook, Sharded, StateKind
+from fsdp_conformance.harness.adapter.base import Adapter, Loss, ReductionHook, Sharded, StateKind
 from fsdp_conformance.harness.adapter.capabilities import Capability, Situation, Wording
 from fsdp_conformance.harness.adapter.derived_grads import GradsFromStep
 from fsdp_conformance.harness.adapter.module import ShardedModule
+from fsdp_conformance.harness.adapter.parallelism import (
+    Axis,
+    Pipeline,
+    Schedule,
+    Split,
+    TensorParallel,
+)
 from fsdp_conformance.harness.adapter.recipe import (
     AlwaysPolicy,
     ClassPolicy,
+    Compile,
     OptimizerFactory,
     Options,
     ParameterGroup,
@@ -53,9 +61,11 @@ Summon = SummonRequest
 __all__ = [
     "Adapter",
     "AlwaysPolicy",
+    "Axis",
     "Capability",
     "ClassPolicy",
     "Collective",
+    "Compile",
     "Conditions",
     "Device",
     "Effect",
@@ -66,6 +76,7 @@ __all__ = [
     "HostMeter",
     "Inventory",
     "Level",
+    "Loss",
     "Meter",
     "ModelProbe",
     "NotRun",
@@ -73,6 +84,7 @@ __all__ = [
     "Options",
     "ParameterGroup",
     "Pass",
+    "Pipeline",
     "Policy",
     "Precision",
     "Prefetch",
@@ -82,16 +94,19 @@ __all__ = [
     "ReductionHook",
     "Refused",
     "ScenarioFeature",
+    "Schedule",
     "Seen",
     "Sharded",
     "ShardedModule",
     "Situation",
     "SizePolicy",
     "Space",
+    "Split",
     "StateKind",
     "Strategy",
     "Summon",
     "SummonRequest",
+    "TensorParallel",
     "TestCase",
     "Trial",
     "Wording",

@@ -14,6 +14,8 @@ class Layer(nn.Linear):
     def __init__(self, width: int, checkpointed: bool = False) -> None:
         super().__init__(width, width)
         self.checkpointed = checkpointed
+        self.eager_calls = 0
+        """How often it has computed without being compiled."""
 
     def forward(self, input: Tensor) -> Tensor:
         if self.checkpointed:
@@ -22,6 +24,8 @@ class Layer(nn.Linear):
         return self._compute(input)
 
     def _compute(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            self.eager_calls += 1
         x = super().forward(x)
         for _ in range(SAVED):
             x = x.tanh()

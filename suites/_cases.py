@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import pytest
 import torch
 from torch import Tensor
 
-from fsdp_conformance.harness import Capability, Precision, Strategy, adam, sgd
+from fsdp_conformance.harness import Capability, Level, Precision, Strategy, adam, clause, sgd
 
 Arguments = Mapping[str, Any]
 """Keyword arguments: the fields of `Options` or of `Summon`."""
+Plan = Callable[[int], Arguments]
+"""The fields of a recipe that depend on a stack's depth."""
 
 FP16 = Precision(param=torch.float16, reduce=torch.float16, buffer=torch.float16)
 BF16 = Precision(param=torch.bfloat16, reduce=torch.bfloat16, buffer=torch.bfloat16)
@@ -22,6 +25,14 @@ LOW_WIDE = Precision(torch.bfloat16, reduce=torch.float32)
 ROOT = [Capability.ROOT_MODULE]
 STRATEGIES = {"full": Strategy.FULL, "grad-op": Strategy.GRAD_OP, "no-shard": Strategy.NONE}
 OFFLOADS = {"resident": False, "offload": True}
+
+
+optional = partial(clause, level=Level.OPTIONAL, since="0.2.2")
+"""For the clauses of large models, which came in one release."""
+
+
+def no_plan(depth: int) -> Arguments:
+    return {}
 
 
 def total(output: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models.stack import SAVED, Stack
 from fsdp_conformance.suites._bounds import DEPTHS, Sizes
-from fsdp_conformance.suites._cases import total
+from fsdp_conformance.suites._cases import Plan, no_plan, total
 from fsdp_conformance.suites._stepping import EarlyState
 
 
@@ -126,6 +126,8 @@ class Footprint:
         dtype: torch.dtype = torch.float32,
         depths: tuple[int, int] = DEPTHS,
         optimizer: OptimizerFactory = sgd,
+        plan: Plan = no_plan,
+        evaluates: bool = True,
         **more: Any,
     ) -> None:
         """`dtype` is the input's, `first` goes to `read_steps` and `more` to the recipe."""
@@ -150,7 +152,7 @@ class Footprint:
                     return prepare(Stack(depth, sizes.width, checkpointed=checkpointed))
 
             factory, chosen = EarlyState(optimizer), Stack.units(depth) if units is None else units
-            recipe = world.recipe(build, chosen, optimizer=factory, **more)
+            recipe = world.recipe(build, chosen, optimizer=factory, **plan(depth), **more)
             meter = Meter(world.device)
             self._workspace = meter.workspace
             model = world.shard(recipe)
@@ -158,10 +160,12 @@ class Footprint:
             """Those that the optimizer has before its first step."""
             readings = {Phase.SHARDING_PEAK: meter.peak(), Phase.AFTER_SHARDING: meter.held()}
             readings |= read_steps(meter, model, x, first)
-            meter.peak()
-            with torch.no_grad():
-                model.forward(x)
-            self._readings.append(readings | {Phase.EVALUATION_PEAK: meter.peak()})
+            if evaluates:
+                meter.peak()
+                with torch.no_grad():
+                    model.forward(x)
+                readings[Phase.EVALUATION_PEAK] = meter.peak()
+            self._readings.append(readings)
 
     def assert_holds(self, when: Phase, shares: float, wholes: float = 0) -> None:
         """Each layer costs at most this many of a rank's shares, and this many whole copies."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fsdp_conformance.harness import (
+    Capability,
     ModelProbe,
     Sharded,
     World,
@@ -39,10 +40,11 @@ class Loop:
         checkpointed: bool = False,
         width: int = WIDTH,
         in_backward: bool = False,
+        prepare: Callable[[Any], nn.Module] = lambda model: model,
         **more: Any,
     ) -> None:
         build = frozen(lambda: stack(checkpointed, width), ["2"] * freeze)
-        plain = world.seeded(build)()
+        plain = world.seeded(lambda: prepare(build()))()
         self.probe = ModelProbe(plain)
         recipe = world.recipe(lambda: plain, Stack.units(DEPTH), optimizer=adam, **more)
         precision = recipe.options.precision
@@ -85,9 +87,18 @@ def assert_race_free(world: World, program: Callable[[Loop], None], **more: Any)
         loop.step()
         return loop
 
-    with expose_races(world.device, world.seed + world.rank) as check:
+    assert_no_race(world, lambda: run().results, compiled="compile" in more)
+
+
+def assert_no_race(
+    world: World, run: Callable[[], Callable[[], Mapping[str, Tensor]]], compiled: bool = False
+) -> None:
+    """Collective: the same for any program. `run` returns what reads its results."""
+    __tracebackhide__ = True
+    in_modules = not (compiled or world.supports(Capability.ONLY_COMPILED))
+    with expose_races(world.device, world.seed + world.rank, in_modules=in_modules) as check:
         disturbed = run()
     if check is None:
-        assert_same_tensors(disturbed.results(), run().results(), "delays changed the results")
+        assert_same_tensors(disturbed(), run()(), "delays changed the results")
     else:
         precondition(bool(check.operations), "the checker saw the device's work")

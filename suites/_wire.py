@@ -19,13 +19,17 @@ WEIGHTS = {
 }
 
 
-def require_visible(world: World, wire: Sequence[Collective], elements: int, **more: Any) -> None:
+def require_visible(
+    world: World, wire: Sequence[Collective], elements: int, frozen: int = 0, **more: Any
+) -> None:
     """Collective: end the case as `not-run` if a step's data travels around `torch.distributed`.
 
-    `wire` is the log of a step that trained so many `elements`, and `more` goes to the recipe.
+    `wire` is the log of a step that trained so many `elements` beside some `frozen` ones, and
+    `more` goes to the recipe.
     """
+    least = {"gathered": elements + frozen, "reduced": elements}
     unseen = {
-        kind: 10 * sum(each.numel for each in wire if each.op not in WEIGHTS[other]) < elements
+        kind: 10 * sum(each.numel for each in wire if each.op not in WEIGHTS[other]) < least[kind]
         for kind, other in (("gathered", "reduced"), ("reduced", "gathered"))
     }
     ranks = world.gather(unseen)

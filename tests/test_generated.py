@@ -154,6 +154,7 @@ def test_a_deviation_says_what_to_avoid_or_leaves_it_to_its_clause(tmp_path, lin
     assert conditions_for(frozenset(), 2, load_deviations(path)).avoided == avoided
 
 
+@pytest.mark.slow
 def test_an_avoided_feature_never_reaches_the_library_and_the_report_names_it(tmp_path):
     library = """
     import torch, tinyfsdp.adapter
@@ -194,6 +195,7 @@ def test_an_accident_is_shrunk_to_a_test_that_shows_it(tmp_path, how):
     assert not (tmp_path / ".hypothesis").exists()
 
 
+@pytest.mark.slow
 def test_fuzz_finds_the_stale_weights_of_released_torch(tmp_path):
     write(tmp_path, forgetful=FORGETFUL)
     options = ["--fsdp-impl=forgetful.py:Forgetful", "--fsdp-seed=0", "--max-failures=1"]

@@ -96,6 +96,7 @@ def test_without_a_compiler_the_doctor_says_what_to_install(tmp_path):
 
 
 @pytest.mark.parametrize("options", [(), ("-n2",)], ids=["alone", "xdist"])
+@pytest.mark.slow
 def test_the_summary_points_at_the_first_basic_failure(tmp_path, options):
     write(tmp_path, tiny=TINY)
     clauses = "--fsdp-clause=accumulate.sums,train.gradient_mean,train.steps"

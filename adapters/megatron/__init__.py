@@ -10,6 +10,7 @@ import megatron_fsdp
 import torch.distributed as dist
 from torch import nn
 
+from fsdp_conformance.adapters import torch_parallel
 from fsdp_conformance.adapters.megatron import layout, precision, sharded, tunings
 from fsdp_conformance.adapters.megatron.sharded import MegatronSharded
 from fsdp_conformance.harness import (
@@ -69,6 +70,10 @@ class MegatronAdapter(Adapter):
             Capability.REDUCE_DTYPE,
             Capability.UNCAST_INPUTS,
             Capability.AUTOCAST,
+            Capability.TENSOR_PARALLEL,
+            Capability.SEQUENCE_PARALLEL,
+            Capability.EXPERT_PARALLEL,
+            Capability.CONTEXT_PARALLEL,
         }
     )
 
@@ -77,6 +82,7 @@ class MegatronAdapter(Adapter):
             *layout.SHIMS,
             *precision.SHIMS,
             *sharded.SHIMS,
+            *torch_parallel.SHIMS,
             "the suggested communication unit is the mean unit's size, or 0 without prefetching, "
             "since the default of 1e9 elements gathers all of a small model at once",
             "buffers are moved first, since the library moves either the whole model at once or "
@@ -94,6 +100,8 @@ class MegatronAdapter(Adapter):
         if options.meta_init and options.strategy == Strategy.NONE:
             raise Refused("the library does not initialise an unsharded model from the meta device")
         model = recipe.model()
+        torch_parallel.split_layers(model, recipe)
+        torch_parallel.deal_experts(model, recipe, plain=True)
         _move_buffers(model, recipe)
         wrapper = megatron_fsdp.fully_shard_model(
             model,

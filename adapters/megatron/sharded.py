@@ -8,27 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from megatron_fsdp import fully_shard_optimizer
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor
 
-from fsdp_conformance.harness import ShardedModule
+from fsdp_conformance.adapters._checkpoints import holders
+from fsdp_conformance.adapters._dtensors import local
+from fsdp_conformance.adapters.torch_parallel import SplitContext, from_each_rank, join_parts
+from fsdp_conformance.harness import Refused
 
 SHIMS = ("no_sync also turns off model_auto_sync, which would overrule it",)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _is_cut(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and any(each.is_shard() for each in tensor.placements)
 
 
-class MegatronSharded(ShardedModule):
+class MegatronSharded(SplitContext):
     module: Any
 
     def original_name(self, name: str) -> str:
@@ -56,17 +54,20 @@ class MegatronSharded(ShardedModule):
 
     def _whole(self, named: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Collective: joined CPU copies. `full_tensor` would take the shards for even ones."""
-        mine = {name: _local(each.detach()).to("cpu", copy=True) for name, each in named.items()}
-        cut = [name for name, each in named.items() if _is_cut(each)]
-        ranks = self._from_shard_group({name: mine[name] for name in cut})
-        joined = {name: torch.cat([each[name] for each in ranks]) for name in cut}
-        return {name: value.reshape(named[name].shape) for name, value in (mine | joined).items()}
+        mine = {name: local(each.detach()).to("cpu", copy=True) for name, each in named.items()}
+        experts = tuple(f"{path}." for path in self.recipe.experts)
+        for of_experts in (False, True) if experts else (False,):
+            cut = [
+                n for n, v in named.items() if _is_cut(v) and n.startswith(experts) == of_experts
+            ]
+            ranks = self._from_shard_group({name: mine[name] for name in cut}, of_experts)
+            mine |= {name: torch.cat([each[name] for each in ranks]) for name in cut}
+        if self.recipe.model_axes():
+            return join_parts(mine, self.recipe)
+        return {name: value.reshape(named[name].shape) for name, value in mine.items()}
 
-    def _from_shard_group(self, value: Any) -> list[Any]:
-        group = self.module.dist_index.get_fsdp_group()
-        values = [value] * group.size()
-        dist.all_gather_object(values, value, group=group)
-        return values
+    def _from_shard_group(self, value: Any, of_experts: bool = False) -> list[Any]:
+        return from_each_rank(value, self.module.dist_index.get_fsdp_group(of_experts))
 
     def local_parameters(self, unit: str = "") -> list[Tensor]:
         buffer, kinds = self.module.param_and_grad_buffer, tuple(self.module.fsdp_unit_modules)
@@ -81,7 +82,7 @@ class MegatronSharded(ShardedModule):
                     each for each in listed if self.original_name(name).startswith(f"{each}.")
                 )
                 path = max(inside, key=len, default="")
-            units.setdefault(path, []).append(_local(weight.detach()))
+            units.setdefault(path, []).append(local(weight.detach()))
         return units[unit]
 
     @contextmanager
@@ -97,15 +98,17 @@ class MegatronSharded(ShardedModule):
         return self.no_sync()
 
     def _shards(self, optimizer: bool) -> dict[str, Any]:
+        if self.recipe.experts:
+            raise Refused("the library's state dict does not say which experts a rank has")
         shards = {"model": self.module.state_dict()}
         return shards | {"optimizer": self.optimizer.state_dict()} if optimizer else shards
 
     def save_shards(self, directory: Path, optimizer: bool) -> None:
-        save(self._shards(optimizer), checkpoint_id=directory, process_group=self.recipe.group)
+        save(self._shards(optimizer), checkpoint_id=directory, process_group=holders(self.recipe))
 
     def load_shards(self, directory: Path, optimizer: bool) -> None:
         shards = self._shards(optimizer)
-        load(shards, checkpoint_id=directory, process_group=self.recipe.group)
+        load(shards, checkpoint_id=directory, process_group=holders(self.recipe))
         self.module.load_state_dict(shards["model"])
         if optimizer:
             self.optimizer.load_state_dict(shards["optimizer"])

@@ -7,37 +7,29 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import (
-    CPUOffloadPolicy,
-    FSDPModule,
-    MixedPrecisionPolicy,
-    fully_shard,
-    register_fsdp_forward_method,
-)
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from fsdp_conformance.adapters._meshes import hybrid_mesh
-from fsdp_conformance.adapters.torch_fsdp2 import gradients, passes, state, tunings
+from fsdp_conformance.adapters import torch_parallel
+from fsdp_conformance.adapters.torch_fsdp2 import gradients, passes, state, tunings, units
 from fsdp_conformance.harness import (
     Adapter,
     Capability,
-    ClassPolicy,
     OptimizerFactory,
     Prefetch,
     Recipe,
+    Refused,
     Situation,
-    Strategy,
     Wording,
     Wrapping,
 )
 
 
-class Fsdp2Sharded(gradients.Gradients, passes.Passes, state.State):
+class Fsdp2Sharded(gradients.Gradients, passes.Passes, state.State, torch_parallel.SplitContext):
     """A model whose units were changed in place."""
 
 
@@ -95,6 +87,7 @@ class Fsdp2Adapter(Adapter):
             Capability.OUTPUT_DTYPE,
             Capability.UNCAST_INPUTS,
             Capability.AUTOCAST,
+            *units.CAPABILITIES,
             *passes.CAPABILITIES,
             *gradients.CAPABILITIES,
             *state.CAPABILITIES,
@@ -106,6 +99,8 @@ class Fsdp2Adapter(Adapter):
             "a class policy is the usual loop over modules, since the library has no policies",
             "ignored parameters have optimizer groups of their own, since they are no DTensors",
             *state.SHIMS,
+            *gradients.SHIMS,
+            *units.SHIMS,
         ]
 
     def tunings(self, recipe: Recipe) -> Sequence[str]:
@@ -113,37 +108,23 @@ class Fsdp2Adapter(Adapter):
 
     def shard(self, recipe: Recipe) -> Fsdp2Sharded:
         model = recipe.model()
-        if isinstance(recipe.units, ClassPolicy):
-            classes, inner = recipe.units.classes, list(model.named_modules())[:0:-1]
-            paths = [at for at, m in inner if isinstance(m, classes) and not recipe.ignores(at)]
-        else:
-            paths = recipe.unit_paths()
-        ignored = {path: model.get_submodule(path).to(recipe.device) for path in recipe.ignored}
-        hybrid = hybrid_mesh(recipe) if recipe.options.replicas else None
-        for path in [*paths, ""] if recipe.shard_root else paths:
-            prefix = f"{path}." if path else ""
-            wrapping = Wrapping(
-                device=recipe.device,
-                group=recipe.unit_groups.get(path, recipe.group),
-                options=recipe.unit_options.get(path, recipe.options),
-                ignored=tuple(each for at, each in ignored.items() if at.startswith(prefix)),
-            )
-            if path not in recipe.joined:
-                _shard(model.get_submodule(path), wrapping, hybrid)
-            elif path == max(recipe.joined, key=paths.index):
-                _shard([*map(model.get_submodule, recipe.joined)], wrapping, hybrid)
+        units.shard_all(model, recipe)
         state.materialise(model, recipe)
         tunings.configure(model, recipe)
         for path, _, name in (each.rpartition(".") for each in recipe.methods):
             register_fsdp_forward_method(model.get_submodule(path), name)
         if recipe.options.prefetch == Prefetch.FORWARD:
-            units = [module for module in model.modules() if isinstance(module, FSDPModule)]
-            for unit, following in pairwise(units):
+            made = [module for module in model.modules() if isinstance(module, FSDPModule)]
+            for unit, following in pairwise(made):
                 unit.set_modules_to_forward_prefetch([following])
+        if (compile := recipe.options.compile) and compile.whole:
+            model = cast(nn.Module, torch.compile(model, backend=compile.backend))
         return self.manage(model, recipe)
 
     def wrap(self, module: nn.Module, wrapping: Wrapping) -> nn.Module:
-        _shard(module, wrapping)
+        if wrapping.options.compile:
+            raise Refused("the adapter compiles only what it shards from a recipe")
+        units.shard_one(module, wrapping)
         return module
 
     def manage(self, root: nn.Module, recipe: Recipe) -> Fsdp2Sharded:
@@ -162,27 +143,3 @@ def _with_plain_apart(factory: OptimizerFactory, given: Iterable[Any]) -> torch.
         for sharded in (True, False)
         if (weights := [p for p in group["params"] if isinstance(p, DTensor) == sharded])
     )
-
-
-def _shard(module: Any, wrapping: Wrapping, mesh: DeviceMesh | None = None) -> None:
-    """Of a module, or a list of them."""
-    options = wrapping.options
-    mesh = mesh or DeviceMesh.from_group(wrapping.group, wrapping.device.type)
-    arguments: dict[str, Any] = {"mesh": mesh}
-    if options.strategy == Strategy.GRAD_OP:
-        arguments["reshard_after_forward"] = False
-    if options.cpu_offload:
-        arguments["offload_policy"] = CPUOffloadPolicy()
-    if precision := options.precision:
-        # From torch 2.15 on, None would mean the master dtype.
-        reduce = precision.reduce or (precision.param if torch.__version__ >= "2.15" else None)
-        casts = not precision.uncast_inputs
-        arguments["mp_policy"] = MixedPrecisionPolicy(
-            precision.param, reduce, precision.output, casts
-        )
-    if wrapping.ignored:
-        arguments["ignored_params"] = {p for each in wrapping.ignored for p in each.parameters()}
-    fully_shard(module, **arguments | tunings.arguments(wrapping, mesh))
-    if options.gradient_divisor:
-        first = module[0] if isinstance(module, list) else module
-        first.set_gradient_divide_factor(options.gradient_divisor)

@@ -28,6 +28,14 @@ CAPABILITIES = (
     Capability.REDUCTION_HOOK,
     Capability.LOSS_SCALING,
 )
+SHIMS = (
+    "clip_grad_norm_ takes one mesh, so with several, or with stages, the adapter joins their "
+    "results of get_total_norm and calls clip_grads_with_norm_ for each",
+)
+
+
+def _plain(norm: Tensor) -> Tensor:
+    return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
 
 class _HookedReduction(PlainBuffers):
@@ -72,12 +80,12 @@ class Gradients(Tree):
 
     def full_grads(self) -> dict[str, Tensor]:
         # A rank without a gradient still joins the exchange, in case another rank has one.
-        return whole(
-            {
-                name: torch.zeros_like(weight) if weight.grad is None else weight.grad
-                for name, weight in self.optimized.items()
-            }
-        )
+        grads = {
+            name: torch.zeros_like(weight) if weight.grad is None else weight.grad
+            for name, weight in self.optimized.items()
+            if weight.requires_grad or weight.grad is not None
+        }
+        return self.of_all_stages(whole(grads))
 
     def no_sync(self) -> AbstractContextManager[object]:
         return _switched_off(self.module.set_requires_gradient_sync)
@@ -87,8 +95,25 @@ class Gradients(Tree):
 
     def clip_grad_norm(self, max_norm: float, norm_type: float) -> Tensor:
         self._require_backend_for_gradients()
-        norm: Tensor = nn.utils.clip_grad_norm_(self.module.parameters(), max_norm, norm_type)
-        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+        meshes: dict[object, list[Any]] = {}
+        for weight in self.module.parameters() if self.recipe.model_axes() else ():
+            if weight.grad is not None:
+                meshes.setdefault(getattr(weight, "device_mesh", None), []).append(weight)
+        if len(meshes) > 1 or self.recipe.pipeline:
+            return self._clip_by_mesh(meshes, max_norm, norm_type)
+        return _plain(nn.utils.clip_grad_norm_(self.module.parameters(), max_norm, norm_type))
+
+    def _clip_by_mesh(
+        self, meshes: dict[object, list[Any]], max_norm: float, norm_type: float
+    ) -> Tensor:
+        grads = [[weight.grad for weight in each] for each in meshes.values()]
+        norms = [_plain(nn.utils.get_total_norm(each, norm_type)) for each in grads]
+        own = torch.linalg.vector_norm(torch.stack(norms), norm_type)
+        stages = self.of_all_stages({str(dist.get_rank()): own.cpu()})
+        norm: Tensor = torch.linalg.vector_norm(torch.stack([*stages.values()]), norm_type).to(own)
+        for each in meshes.values():
+            nn.utils.clip_grads_with_norm_(each, max_norm, norm)
+        return norm
 
     def step_in_backward(self) -> None:
         def step(optimizer: torch.optim.Optimizer, _: Tensor) -> None:

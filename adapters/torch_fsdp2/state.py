@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as helpers
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.tensor import DTensor
 
-from fsdp_conformance.adapters._checkpoints import ShardedCheckpoints, full
-from fsdp_conformance.adapters.torch_fsdp2.tree import Tree
+from fsdp_conformance.adapters._checkpoints import ShardedCheckpoints, full, holders
+from fsdp_conformance.adapters.torch_fsdp2.tree import Tree, local
 from fsdp_conformance.adapters.torch_fsdp2.tunings import Tuning
 from fsdp_conformance.harness import Capability, Recipe, Situation, Wording
 
@@ -25,6 +24,7 @@ CAPABILITIES = (
     Capability.BROADCAST_LOAD,
     Capability.OPTIMIZER_STATE,
     Capability.SHARDED_CHECKPOINT,
+    Capability.ASYNC_SAVE,
     Capability.LIVE_SHARDS,
     Capability.RESHARD_WORLD,
     Capability.RESHARD_UNITS,
@@ -37,6 +37,7 @@ SHIMS = (
     "state dicts and checkpoints go through torch.distributed.checkpoint and its helpers",
     "a meta model gets to_empty and then reset_parameters after sharding, as the library leaves "
     "that to its user",
+    "a pipeline's optimizer state is flattened, or its stages' groups would overwrite each other",
 )
 
 
@@ -77,7 +78,7 @@ class State(Tree, ShardedCheckpoints):
 
     def live_shards(self) -> dict[str, Tensor]:
         return {
-            name: value.to_local() if isinstance(value, DTensor) else value
+            self.original_name(name): local(value)
             for name, value in self.module.state_dict().items()
         }
 
@@ -94,11 +95,13 @@ class State(Tree, ShardedCheckpoints):
         if self.recipe.options.tuning != Tuning.IN_PLACE:
             return super().load_shards(directory, optimizer)
         shards = self._shards(optimizer)
-        load(shards, checkpoint_id=directory, process_group=self.recipe.group)
+        load(shards, checkpoint_id=directory, process_group=holders(self.recipe))
         if optimizer:
             helpers.set_optimizer_state_dict(self.module, self.optimizer, shards["optimizer"])
 
     def _shard_options(self) -> StateDictOptions | None:
+        if self.recipe.pipeline:
+            return StateDictOptions(flatten_optimizer_state_dict=True)
         if self.recipe.options.tuning != Tuning.STATE:
             return None
         return StateDictOptions(flatten_optimizer_state_dict=True, cpu_offload=True)

@@ -29,11 +29,13 @@ class Tuning(StrEnum):
 
 def suited(recipe: Recipe) -> list[Tuning]:
     shards = recipe.group.size() // (recipe.options.replicas or 1)
-    full = recipe.options.strategy == Strategy.FULL
+    full = recipe.options.strategy == Strategy.FULL and not recipe.options.reshard_to
+    undivided = not recipe.model_axes()
     whole_world = recipe.group.size() == dist.get_world_size() and not recipe.options.replicas
     needs = {
-        Tuning.SMALLER_GROUP: full and shards > 2 and shards % 2 == 0,
-        Tuning.IN_PLACE: full and whole_world and recipe.device.type != "cpu",
+        Tuning.LAST_DIMENSION: undivided and not recipe.shard_dimensions,
+        Tuning.SMALLER_GROUP: undivided and full and shards > 2 and shards % 2 == 0,
+        Tuning.IN_PLACE: undivided and full and whole_world and recipe.device.type != "cpu",
         Tuning.PREFETCH: recipe.device.type != "cpu",
     }
     return [each for each in Tuning if needs.get(each, True)]

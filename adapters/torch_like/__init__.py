@@ -12,6 +12,7 @@ import torch.distributed.fsdp
 from torch import nn
 from torch.distributed.fsdp import wrap as policies
 
+from fsdp_conformance.adapters import torch_parallel
 from fsdp_conformance.adapters._meshes import hybrid_mesh
 from fsdp_conformance.adapters.torch_like import gradients, state, tunings
 from fsdp_conformance.harness import (
@@ -46,8 +47,10 @@ FURTHER_CAPABILITIES = frozenset(
         Capability.CPU_TRAINING,
     }
 )
-"""What the base can serve too, for a library that adds them. With `use_orig_params` it can also
-serve `summon_grads` and `step_in_backward`."""
+"""What the base can serve too, for a library that adds them. The set never grows, so add these by
+name: `async_save` and `packed_weights`; and with `use_orig_params`, `summon_grads`,
+`step_in_backward`, `tensor_parallel`, `sequence_parallel`, `compiled_units` and `compiled_model`.
+"""
 
 
 class TorchLikeSharded(gradients.Gradients, state.State):
@@ -140,6 +143,8 @@ class TorchLikeAdapter(Adapter):
     def shims(self, device_type: str) -> Sequence[str]:
         return [
             *state.SHIMS,
+            *(torch_parallel.SHIMS if Capability.TENSOR_PARALLEL in self.capabilities else []),
+            *(["modules are compiled in place"] * (Capability.COMPILED_UNITS in self.capabilities)),
             *(["use_orig_params=True"] if self.use_orig_params else []),
             *(["device_id=cpu, since there is no accelerator"] if device_type == "cpu" else []),
         ]
@@ -153,7 +158,10 @@ class TorchLikeAdapter(Adapter):
         ignored = {path: model.get_submodule(path).to(recipe.device) for path in recipe.ignored}
 
         shared = state.init_arguments(recipe)
-        if recipe.options.replicas:
+        if recipe.tensor_parallel:
+            torch_parallel.split_layers(model, recipe)
+            shared |= {"process_group": None, "device_mesh": torch_parallel.shard_mesh(recipe)}
+        elif recipe.options.replicas:
             shared |= {"process_group": None, "device_mesh": hybrid_mesh(recipe)}
 
         def arguments(path: str) -> dict[str, Any]:
@@ -182,7 +190,14 @@ class TorchLikeAdapter(Adapter):
         return wrapped
 
     def manage(self, root: nn.Module, recipe: Recipe) -> TorchLikeSharded:
-        return TorchLikeSharded(self, root, recipe)
+        sharded = TorchLikeSharded(self, root, recipe)
+        for path, unit in sharded.units.items():
+            compile = recipe.unit_options.get(path, recipe.options).compile
+            if compile and path and not compile.whole:
+                unit.module.compile(backend=compile.backend)
+        if (compile := recipe.options.compile) and compile.whole:
+            root.compile(backend=compile.backend)
+        return sharded
 
     def arguments(self, wrapping: Wrapping) -> dict[str, Any]:
         """The constructor's keyword arguments. Extend this to pass the library's own."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from fsdp_conformance.adapters.torch_like.tree import Tree
+from fsdp_conformance.adapters.torch_parallel import from_each_rank, join_parts
 from fsdp_conformance.harness import Capability, Recipe, ReductionHook
 
 if TYPE_CHECKING:
@@ -67,10 +68,9 @@ class Gradients(Tree):
             if (flat := unit._flat_param) is None:
                 continue
             if (group := unit.process_group) not in groups:
-                groups[group] = [local] * group.size()
-                dist.all_gather_object(groups[group], local, group=group)
+                groups[group] = from_each_rank(local, group)
             grads.update(self._join(f"{path}." if path else "", flat, groups[group], local))
-        return grads | local
+        return join_parts(grads | local, self.recipe)
 
     def _join(
         self, prefix: str, flat: Any, ranks: list[dict[str, Tensor]], local: dict[str, Tensor]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
+from fsdp_conformance.adapters._dtensors import whole
 from fsdp_conformance.harness import Recipe, ShardedModule, SummonRequest
 
 if TYPE_CHECKING:
@@ -39,8 +40,7 @@ class Tree(ShardedModule):
         }
 
     def full_state(self) -> dict[str, Tensor]:
-        state = self.state_dict()
-        return {name: value.detach().to("cpu", copy=True) for name, value in state.items()}
+        return whole(self.state_dict())
 
     def close(self) -> None:
         # A flat parameter refers to its modules, and their views of it refer back through

@@ -23,6 +23,9 @@ ReductionHook = Callable[[Tensor, Tensor | None, ProcessGroup], None]
 """Takes flat local gradients, a shard and a group. It leaves this rank's equal part of the result
 in the shard or, where nothing is sharded and that is None, the whole result in the gradients."""
 
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""Takes a microbatch's output and targets."""
+
 StateKind = Literal["full", "sharded"]
 
 
@@ -114,6 +117,17 @@ class Sharded(ABC):
         """Free one unit, without those inside it."""
         raise _missing(self, "reshard", Capability.UNSHARD)
 
+    def run_schedule(self, inputs: Tensor, targets: Tensor, loss: Loss) -> Sequence[Tensor]:
+        """Collective, in place of `forward` and `backward`: cut a batch into microbatches, and add
+        the gradients of their mean loss. Returns each one's loss where the last stage is."""
+        raise _missing(self, "run_schedule", Capability.PIPELINE_PARALLEL)
+
+    def split_context(self, *tensors: Tensor) -> AbstractContextManager[Sequence[Tensor]]:
+        """A context for forward and backward, in which attention spans the ranks of a sequence.
+
+        It gives this rank's positions of each tensor, whose second dimension is the sequence."""
+        raise _missing(self, "split_context", Capability.CONTEXT_PARALLEL)
+
     def keep_gathered(self) -> AbstractContextManager[object]:
         """A context for all of a step's passes but the last. No unit is freed in it."""
         raise _missing(self, "keep_gathered", Capability.KEEP_GATHERED)
@@ -192,6 +206,11 @@ class Sharded(ABC):
     def save_shards(self, directory: Path, optimizer: bool) -> None:
         """Collective: write the model's state, and the optimizer's if asked, without gathering."""
         raise _missing(self, "save_shards", Capability.SHARDED_CHECKPOINT)
+
+    def start_saving(self, directory: Path, optimizer: bool) -> Callable[[], object]:
+        """Collective: `save_shards`, but it returns as soon as training may go on. Returns what
+        waits until all is written."""
+        raise _missing(self, "start_saving", Capability.ASYNC_SAVE)
 
     def load_shards(self, directory: Path, optimizer: bool) -> None:
         """Collective: read what `save_shards` wrote."""
@@ -274,6 +293,9 @@ SHARDED_METHODS: Mapping[Capability, tuple[str, ...]] = {
     Capability.BROADCAST_LOAD: ("load_from_rank0",),
     Capability.OPTIMIZER_STATE: ("optimizer_state", "load_optimizer_state"),
     Capability.SHARDED_CHECKPOINT: ("save_shards", "load_shards"),
+    Capability.ASYNC_SAVE: ("start_saving",),
+    Capability.PIPELINE_PARALLEL: ("run_schedule",),
+    Capability.CONTEXT_PARALLEL: ("split_context",),
     Capability.LIVE_SHARDS: ("live_shards",),
     Capability.STATE_DICT_CONFIG: ("configure_state_dict",),
 }

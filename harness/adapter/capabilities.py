@@ -222,6 +222,63 @@ class Capability(_Documented):
         "Under a wrap policy and mixed precision, each batch norm is a unit in full precision.",
     )
 
+    TENSOR_PARALLEL = (
+        "tensor_parallel",
+        "Layers can be split over a further dimension of the mesh, and those parts be sharded.",
+    )
+    SEQUENCE_PARALLEL = (
+        "sequence_parallel",
+        "Between split layers, each of their ranks can hold only a part of the sequence.",
+    )
+    EXPERT_PARALLEL = (
+        "expert_parallel",
+        "Experts can be dealt out among the data-parallel ranks, and sharded over those that have "
+        "the same.",
+    )
+    PIPELINE_PARALLEL = (
+        "pipeline_parallel",
+        "`Sharded.run_schedule` passes microbatches through sharded stages, one on each rank.",
+    )
+    INTERLEAVED_STAGES = (
+        "interleaved_stages",
+        "A rank can have several stages, under the interleaved and the zero-bubble schedule.",
+    )
+    CONTEXT_PARALLEL = (
+        "context_parallel",
+        "`Sharded.split_context` divides a sequence among ranks, and attention spans the parts.",
+    )
+    SHARD_DIMENSIONS = (
+        "shard_dimensions",
+        "A parameter can be cut along another dimension than its first, if that divides evenly.",
+    )
+    PARTIAL_RESHARD = (
+        "partial_reshard",
+        "From forward to backward, a unit can stay divided among `Options.reshard_to` ranks.",
+    )
+    ASYNC_SAVE = (
+        "async_save",
+        "`Sharded.start_saving` writes a sharded checkpoint while training goes on.",
+    )
+
+    COMPILED_UNITS = "compiled_units", "Each inner unit can be compiled by itself."
+    COMPILED_MODEL = "compiled_model", "The sharded model can be compiled as a whole."
+    ONLY_COMPILED = (
+        "only_compiled",
+        "The library compiles every model, asked or not. No probe can look into its forward, so "
+        "the cases that have to are `not-run`.",
+    )
+
+    TENSOR_SUBCLASSES = (
+        "tensor_subclasses",
+        "A parameter can be a tensor subclass that says how it is gathered, with the methods "
+        "`fsdp_pre_all_gather` and `fsdp_post_all_gather`.",
+    )
+    PACKED_WEIGHTS = (
+        "packed_weights",
+        "A frozen floating-point parameter can hold packed codes, of which every bit is kept.",
+    )
+    INTEGER_WEIGHTS = "integer_weights", "A frozen parameter can have an integer dtype."
+
 
 _TRAITS = {
     Capability.REFUSES_IGNORED_UNIT,
@@ -235,7 +292,7 @@ _TRAITS = {
     Capability.CASTS_INPUTS,
     Capability.BATCH_NORM_FULL_PRECISION,
 }
-_WAIVERS = {Capability.GRADIENT_BUFFER, Capability.SUMMON_COMPUTE_COPY}
+_WAIVERS = {Capability.GRADIENT_BUFFER, Capability.SUMMON_COMPUTE_COPY, Capability.ONLY_COMPILED}
 
 
 def select(kind: CapabilityKind, names: Iterable[str]) -> list[str]:
@@ -253,6 +310,7 @@ NEED_AN_ACCELERATOR = frozenset(
         Capability.SYNC_MODULE_STATES,
         Capability.CPU_OFFLOAD,
         Capability.SUMMON_OFFLOAD,
+        Capability.CONTEXT_PARALLEL,
     }
 )
 """Capabilities that mean nothing when the CPU is the only device."""
@@ -302,6 +360,10 @@ class Situation(_Documented):
     UNSUITED_OPTIMIZER = (
         "unsuited_optimizer",
         "Refusal: an optimizer needs whole parameters, or an operator that the shards lack.",
+    )
+    UNEVEN_SUBCLASS = (
+        "uneven_subclass",
+        "Refusal: a tensor subclass does not divide evenly among the ranks.",
     )
     DEVICE_WITHOUT_INDEX = "device_without_index", "Warning: `device_id` has no index."
     MODULE_ON_CPU = "module_on_cpu", "Warning: a CPU module is wrapped without `device_id`."

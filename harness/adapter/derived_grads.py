@@ -45,9 +45,14 @@ class GradsFromStep(Sharded):
             self._grads = {
                 name: (before[name] - after) / self.rate
                 for name, after in self.full_state().items()
-                if after.is_floating_point() and not torch.equal(before[name], after)
+                if after.is_floating_point() and _has_moved(before[name], after)
             }
         return self._grads
+
+
+def _has_moved(before: Tensor, after: Tensor) -> bool:
+    """Packed codes may read as NaN, before and after."""
+    return not (torch.equal(before, after) or torch.allclose(before, after, 0, 0, equal_nan=True))
 
 
 def _plain_sgd_rate(recipe: Recipe) -> float | None:

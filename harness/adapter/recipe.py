@@ -19,6 +19,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_conformance.harness.adapter.capabilities import Capability
+from fsdp_conformance.harness.adapter.parallelism import Axis, Pipeline, TensorParallel
 
 OptimizerFactory = Callable[[Iterable[Any]], torch.optim.Optimizer]
 
@@ -114,6 +115,18 @@ class Precision:
         )
 
 
+@dataclass(frozen=True)
+class Compile:
+    """`torch.compile`, with graph breaks allowed."""
+
+    whole: bool = False
+    """Compile the sharded model as one, and not each inner unit by itself."""
+    backend: str = "aot_eager"
+
+    def needs(self) -> set[Capability]:
+        return {Capability.COMPILED_MODEL if self.whole else Capability.COMPILED_UNITS}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """How to shard. The defaults are full sharding, which every library must offer."""
@@ -135,13 +148,20 @@ class Options:
     """Divide the sum of the ranks' gradients by this, and not by their number."""
     tuning: str | None = None
     """One of the names that `Adapter.tunings` gives."""
+    reshard_to: int | None = None
+    """After its forward, keep an inner unit divided within runs of so many ranks, which is where
+    backward then gathers it."""
+    compile: Compile | None = None
 
     def __post_init__(self) -> None:
         if self.replicas and self.strategy == Strategy.NONE:
             raise ValueError("replicas of an unsharded model are no hybrid")
+        if self.reshard_to and self.strategy != Strategy.FULL:
+            raise ValueError("`reshard_to` needs the strategy that reshards after forward")
 
     def needs(self) -> set[Capability]:
-        return (self.precision.needs() if self.precision else set()) | _asked(
+        parts = (each.needs() for each in (self.precision, self.compile) if each)
+        return _asked(
             {
                 Capability.SHARD_GRAD_OP: self.strategy == Strategy.GRAD_OP,
                 Capability.NO_SHARD: self.strategy == Strategy.NONE,
@@ -155,8 +175,9 @@ class Options:
                 Capability.META_INIT: self.meta_init,
                 Capability.GRADIENT_DIVISOR: self.gradient_divisor,
                 Capability.TUNINGS: self.tuning,
+                Capability.PARTIAL_RESHARD: self.reshard_to,
             }
-        )
+        ).union(*parts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,8 +218,24 @@ class Recipe:
     initial_state: Mapping[str, Tensor] | None = None
     """For a model on the meta device: a plain model's state on rank 0, and nothing on the
     others."""
+    shard_dimensions: Mapping[str, int] = field(default_factory=dict)
+    """Parameters, by name, with the dimension along which to cut them."""
+    tensor_parallel: TensorParallel | None = None
+    """Layers to split over the mesh's `Axis.TENSOR`, before they are sharded."""
+    experts: tuple[str, ...] = ()
+    """Listed units whose parameters have one expert for each index of their first dimension. The
+    ranks along the mesh's `Axis.EXPERT` get equal runs of experts, which are then sharded over
+    `Axis.SHARD`. The model sends the tokens to them. Gradients are divided by the size of `group`,
+    which spans both."""
+    pipeline: Pipeline | None = None
+    """The model's children are stages, which are dealt out in turn along `Axis.PIPELINE`."""
+    context_parallel: bool = False
+    """`Sharded.split_context` will be called. `group` spans the mesh's `Axis.CONTEXT` too."""
 
     def __post_init__(self) -> None:
+        named = (self.mesh.mesh_dim_names if self.mesh else None) or ()
+        if missing := [axis.value for axis in self.model_axes() if axis not in named]:
+            raise ValueError(f"the recipe needs a mesh with the dimension {missing[0]!r}")
         if self.mesh is None:
             return
         if not self.mesh.mesh_dim_names:
@@ -206,6 +243,16 @@ class Recipe:
         members = dist.get_process_group_ranks(self.group)
         if outside := sorted(set(members).difference(self.mesh.mesh.flatten().tolist())):
             raise ValueError(f"the ranks {outside} of the recipe's group lie outside its mesh")
+
+    def model_axes(self) -> list[Axis]:
+        """The mesh's dimensions along which the ranks compute different parts of the model."""
+        used = {
+            Axis.PIPELINE: self.pipeline,
+            Axis.EXPERT: self.experts,
+            Axis.CONTEXT: self.context_parallel,
+            Axis.TENSOR: self.tensor_parallel,
+        }
+        return [axis for axis, plan in used.items() if plan]
 
     def needs(self) -> set[Capability]:
         policy = set() if isinstance(self.units, tuple) else {self.units.capability}
@@ -225,9 +272,12 @@ class Recipe:
             Capability.JOINED_UNITS: self.joined,
             Capability.FORWARD_METHODS: self.methods,
             Capability.INITIAL_STATE: self.initial_state is not None,
+            Capability.SHARD_DIMENSIONS: self.shard_dimensions,
+            Capability.EXPERT_PARALLEL: self.experts,
+            Capability.CONTEXT_PARALLEL: self.context_parallel,
         }
-        options = (each.needs() for each in (self.options, *self.unit_options.values()))
-        return _asked(own).union(policy, *options)
+        parts = (self.options, *self.unit_options.values(), self.tensor_parallel, self.pipeline)
+        return _asked(own).union(policy, *(each.needs() for each in parts if each))
 
     def unit_paths(self) -> list[str]:
         """The listed units, each before any unit that contains it, without the root."""

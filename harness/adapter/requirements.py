@@ -7,7 +7,9 @@ from dataclasses import fields
 from typing import Any
 
 from fsdp_conformance.harness.adapter.capabilities import Capability
+from fsdp_conformance.harness.adapter.parallelism import Pipeline, TensorParallel
 from fsdp_conformance.harness.adapter.recipe import (
+    Compile,
     Options,
     Policy,
     Precision,
@@ -31,7 +33,7 @@ def _asked_by(value: Any) -> set[Capability]:
         return Options(strategy=value).needs()
     if isinstance(value, Prefetch):
         return Options(prefetch=value).needs()
-    if isinstance(value, Precision):
+    if isinstance(value, Precision | Compile | Pipeline | TensorParallel):
         return value.needs()
     if isinstance(value, Policy):
         return {value.capability}

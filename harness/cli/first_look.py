@@ -39,6 +39,8 @@ SAMPLES = {
         *("precision.autocast", "precision.loss_scaling", "precision.running_statistics"),
         *("precision.training[bf16-same-full-resident-adam-w2]", "init.random"),
         *("device.id_beats_current", "device.moves_inputs"),
+        *("parallel.tensor[even-sequence-w4]", "parallel.experts[uneven-two-shards-w4]"),
+        *("parallel.pipeline[1f1b-nested-w4]", "parallel.context[halves-w4]"),
     ),
     "rest": (
         *("accumulate.sums", "clip.below_limit", "ignored.contains_unit", "rewrap.trains_on"),
@@ -46,6 +48,7 @@ SAMPLES = {
         *("state.roll_back", "train.checkpointing", "generated.scenarios"),
         *("call.generation", "module.randomness", "optim.schedules", "finetune.mixed_dtypes"),
         *("optim.implementations[fused-plain-w2]", "scale.sizes[large-w2]", "memory.host"),
+        *("compile.training[plain-units-w2]", "subclass.packed[fp32-w2]", "subclass.streams"),
     ),
 }
 """The riskiest first."""

@@ -68,10 +68,12 @@ class Pool:
         self.starts = 0
         """How often ranks were started. A case that raises it has had fresh ones."""
 
-    def run(self, order: Run, size: int) -> Outcome:
+    def run(self, order: Run, size: int, deadlines: int = 1) -> Outcome:
+        """The case may take so many times the usual deadline."""
         shares = divide(size, 1 + len(self._nodes))
         try:
-            return self._shortage(shares) or self._prepare(size, shares) or self._run(order)
+            problem = self._shortage(shares) or self._prepare(size, shares)
+            return problem or self._run(order, deadlines * self._timeout)
         except ForkServerError as error:
             self.close()
             return stopped_by(error)
@@ -134,10 +136,10 @@ class Pool:
         outcome = await_ready(ranks, seconds, doing)
         return outcome and replace(outcome, details=f"{_BROKEN}\n\n{outcome.details}")
 
-    def _run(self, order: Run) -> Outcome:
+    def _run(self, order: Run, timeout: float) -> Outcome:
         ranks = self._ranks
         assert ranks
-        watchdog = Watchdog(ranks, self._timeout, self._lend)
+        watchdog = Watchdog(ranks, timeout, self._lend)
         outcome = watchdog.run(order)
         done = {rank.number: rank.done for rank in ranks if rank.done}
         outcome = replace(outcome, output=_take_output(ranks), done=done, replaced=_caveat(ranks))

@@ -30,6 +30,8 @@ REFUSED_FIXTURES = frozenset(
     }
 )
 """These act on pytest's own process, so on a rank their effect would be lost."""
+_EXTENDED_DEADLINES = 5
+"""With an empty cache, inductor alone can take minutes."""
 
 
 class Dispatcher:
@@ -80,7 +82,9 @@ class Dispatcher:
                 if self._folders.problem and case.size > 1:
                     return Outcome(Status.NOT_RUN, self._folders.problem)
                 shared = self._folders.new(case.name)
-            outcome = pool.run(Run(item_key(case.test), case.case_id, shared, example), case.size)
+            order = Run(item_key(case.test), case.case_id, shared, example)
+            is_slow = case.clause and case.clause.extended
+            outcome = pool.run(order, case.size, _EXTENDED_DEADLINES if is_slow else 1)
         except ForkServerError as error:
             return stopped_by(error)
         except OSError as error:

@@ -35,7 +35,7 @@ _OPTIONS: dict[str, tuple[str | None, str]] = {
     "level": ("LEVEL,...", "run only the clauses of these levels: core, optional, recommended"),
     "profile": ("NAME,...", "run only the cases of these profiles, such as training,memory"),
     "spec": ("VERSION", f"run and judge by this specification (default {LATEST})"),
-    "timeout": ("SECONDS", "the deadline of each case (default 120)"),
+    "timeout": ("SECONDS", "the deadline of each case (default 120); an extended one gets five"),
     "node-timeout": ("SECONDS", "under torchrun, the silence that loses a node (default 30)"),
     "seed": ("N", "the base seed (default 0)"),
     "isolate": (None, "start fresh ranks for each case"),

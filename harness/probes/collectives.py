@@ -32,6 +32,7 @@ _PLUMBING = (
         _TORCH + name
         for name in ("_ops.py", "distributed/distributed_c10d.py", "distributed/c10d_logger.py")
     ),
+    _TORCH + "_dynamo/eval_frame.py",
 )
 
 
@@ -165,7 +166,8 @@ def _kernel(name: str, operator: _Operator) -> Callable[..., Any]:
             _tell(_describe(operator, args, dict(zip(names, args, strict=False))))
         return overload.redispatch(keys & below, *args, **kwargs)
 
-    return kernel
+    untraced: Callable[..., Any] = torch.compiler.disable(kernel)
+    return untraced
 
 
 def _require_operator(guard: _Guard, name: str, payload: Any) -> None:

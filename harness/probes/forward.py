@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,14 @@ class Seen:
         if self.copy is None:
             raise RuntimeError("the probe was not asked to keep values")
         return self.copy
+
+
+_probed: WeakSet[nn.Module] = WeakSet()
+
+
+def is_probed(model: nn.Module) -> bool:
+    """Whether a `ForwardProbe` is anywhere in it. A compiler would trace that with the model."""
+    return any(module in _probed for module in model.modules())
 
 
 class ForwardProbe:
@@ -66,6 +75,7 @@ class ForwardProbe:
             return plain(*args, **kwargs)
 
         module.forward = forward
+        _probed.add(module)
 
     @property
     def gathered(self) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -27,8 +27,11 @@ _TRIES = 20
 
 
 @contextmanager
-def expose_races(device: torch.device, seed: int) -> Iterator[RaceCheck | None]:
-    """On `sim`, fail if the block has a race. Elsewhere give None, and disturb its timing."""
+def expose_races(
+    device: torch.device, seed: int, *, in_modules: bool = True
+) -> Iterator[RaceCheck | None]:
+    """On `sim`, fail if the block has a race. Elsewhere give None, and disturb its timing: at
+    collectives and frees, and `in_modules`, with hooks that a compiler would trace."""
     __tracebackhide__ = True
     hardware = device_for(device)
     if not hardware.is_accelerator:
@@ -39,7 +42,7 @@ def expose_races(device: torch.device, seed: int) -> Iterator[RaceCheck | None]:
                 f"delays do not make a planted race show on {device.type}, so they would show none "
                 "of the library's (CUDA_LAUNCH_BLOCKING has that effect)"
             )
-        with delays(device, seed):
+        with delays(device, seed, in_modules):
             yield None
         return
     with checker as check:
@@ -79,7 +82,7 @@ def planted_race_shows(device: torch.device) -> bool:
 
 
 @contextmanager
-def delays(device: torch.device, seed: int) -> Iterator[None]:
+def delays(device: torch.device, seed: int, in_modules: bool = True) -> Iterator[None]:
     """Hold the current stream up before modules, collectives and frees. Untested on a GPU.
 
     Only every other chance is taken, at random, so that each stream is sometimes the late one.
@@ -96,15 +99,16 @@ def delays(device: torch.device, seed: int) -> Iterator[None]:
             if isinstance(tensor, Tensor) and tensor.requires_grad:
                 tensor.register_hook(delay)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def delayed_resize(storage: torch.UntypedStorage, size: int) -> Any:
         if size == 0:
             delay()
         return resize(storage, size)
 
-    with (
-        nn.modules.module.register_module_forward_pre_hook(delay),
-        nn.modules.module.register_module_forward_hook(delay_backward),
-        before_collectives(delay),
-        mock.patch.object(torch.UntypedStorage, "resize_", delayed_resize),
-    ):
+    with ExitStack() as stack:
+        if in_modules:
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(delay))
+            stack.enter_context(nn.modules.module.register_module_forward_hook(delay_backward))
+        stack.enter_context(before_collectives(delay))
+        stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", delayed_resize))
         yield

@@ -9,7 +9,6 @@ from fsdp_conformance.harness.report import baselines, overview
 from fsdp_conformance.harness.report.findings import findings_of
 from fsdp_conformance.harness.report.markdown import score
 from fsdp_conformance.harness.report.model import Report
-from fsdp_conformance.harness.report.scopes import SCOPES
 from fsdp_conformance.harness.report.text import printable
 from fsdp_conformance.harness.spec.clauses import area_order, catalogue
 from fsdp_conformance.harness.spec.profiles import Profile
@@ -68,9 +67,7 @@ def inheritance(baseline: Report, later: Report, name: str) -> list[str]:
 
 def _profiles(reports: Sequence[Report]) -> list[Sequence[str]]:
     statuses = [{each.name: str(each.status) for each in report.profiles} for report in reports]
-    rows = [
-        [name, *(each.get(name, "-") for each in statuses)] for name in Profile if name in SCOPES
-    ]
+    rows = [[name, *(each.get(name, "-") for each in statuses)] for name in Profile]
     return [["profiles"], *rows, []] if any(statuses) else []
 
 

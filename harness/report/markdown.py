@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 
 from fsdp_conformance.harness.report import overview, summary
 from fsdp_conformance.harness.report.model import CaseRecord, Finding, Report
-from fsdp_conformance.harness.report.scopes import SCOPES
 from fsdp_conformance.harness.report.summary import device_words
 from fsdp_conformance.harness.report.text import CODE, visible
 from fsdp_conformance.harness.spec.clauses import Level, area_order
@@ -80,7 +79,7 @@ def results(reports: Sequence[Report]) -> str:
     total = ["all", *(score(report.cases) for report in reports)]
     heading = ["adapter", "version", "verdict", "device", "torch", "world sizes", "specification"]
     statuses = [{each.name: str(each.status) for each in report.profiles} for report in reports]
-    profiles = [[p, *(each.get(p, "-") for each in statuses)] for p in Profile if p in SCOPES]
+    profiles = [[p, *(each.get(p, "-") for each in statuses)] for p in Profile]
     counts = [
         [title, *(str(sum(map(counts, r.findings))) if r.profiles else "-" for r in reports)]
         for title, counts in _COUNTED.items()
@@ -135,7 +134,7 @@ def job_summary(report: Report) -> str:
         [text(case.id), case.status, text(case.message.partition("\n")[0][:300])]
         for case in red[:_MOST_FAILURES]
     ]
-    profiles = [[p.name, p.status, text(p.reason)] for p in overview.covered(report)]
+    profiles = [[p.name, p.status, text(p.reason)] for p in report.profiles]
     parts = [f"## FSDP conformance: {text(title)}\n"]
     parts += [table([["profile", "status", "why"], *profiles])] if profiles else []
     for heading, listed in overview.sections(report).items():

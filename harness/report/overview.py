@@ -4,16 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fsdp_conformance.harness.report.model import Finding, ProfileRecord, Report
-from fsdp_conformance.harness.report.scopes import SCOPES
+from fsdp_conformance.harness.report.model import Finding, Report
 from fsdp_conformance.harness.report.summary import device_words
 from fsdp_conformance.harness.report.text import counted, printable
 from fsdp_conformance.harness.spec.status import Alone
-
-
-def covered(report: Report) -> list[ProfileRecord]:
-    """Without the profiles that have no cases yet, which say nothing of a library."""
-    return [each for each in report.profiles if each.name in SCOPES]
 
 
 def sections(report: Report) -> dict[str, list[Finding]]:
@@ -41,7 +35,7 @@ def on_fresh_ranks(finding: Finding) -> str:
 
 
 def profile_lines(report: Report) -> list[str]:
-    return [f"  {p.name:<17}{p.status:<13}{p.reason}".rstrip() for p in covered(report)]
+    return [f"  {p.name:<17}{p.status:<13}{p.reason}".rstrip() for p in report.profiles]
 
 
 def finding_line(finding: Finding) -> str:

@@ -36,12 +36,7 @@ def counted_against(cases: Sequence[CaseRecord]) -> Profile | None:
 
 def assess(report: Report, selection: Selection) -> list[ProfileRecord]:
     """From its cases and findings. `selection` has the cases of a whole run."""
-    return [
-        _assess(name, report, selection)
-        if name in SCOPES
-        else ProfileRecord(name, ProfileStatus.NOT_OFFERED, "the suite has no cases for it yet")
-        for name in Profile
-    ]
+    return [_assess(name, report, selection) for name in Profile]
 
 
 def _assess(name: Profile, report: Report, selection: Selection) -> ProfileRecord:

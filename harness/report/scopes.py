@@ -30,6 +30,13 @@ class Scope:
 
 _CASTING = {C.MIXED_PRECISION, C.REDUCE_DTYPE}
 _SAVING = {C.STATE_DICT, C.LOAD_STATE_DICT, C.OPTIMIZER_STATE, C.SHARDED_CHECKPOINT}
+_PARALLEL = {
+    *(C.TENSOR_PARALLEL, C.SEQUENCE_PARALLEL, C.EXPERT_PARALLEL, C.CONTEXT_PARALLEL),
+    *(C.PIPELINE_PARALLEL, C.INTERLEAVED_STAGES),
+    *(C.SHARD_DIMENSIONS, C.PARTIAL_RESHARD, C.ASYNC_SAVE),
+}
+_COMPILED = {C.COMPILED_UNITS, C.COMPILED_MODEL}
+_QUANTISED = {C.TENSOR_SUBCLASSES, C.PACKED_WEIGHTS, C.INTEGER_WEIGHTS}
 _NOT_IN_THE_WRAPPER = {
     *(C.FLAT_LAYOUT, C.FREES_ROOT, C.GRADIENT_BUFFER, C.MESH, C.PARAMETER_GROUPS, C.PARTLY_FROZEN),
     *(C.NO_REPLICA_SYNC, C.BROADCAST_LOAD, C.LIVE_SHARDS, C.SUMMON_COMPUTE_COPY, C.SUMMON_IN_PASS),
@@ -37,7 +44,7 @@ _NOT_IN_THE_WRAPPER = {
     *(C.UNIT_OPTIONS, C.JOINED_UNITS, C.ROOT_MODULE, C.FORWARD_METHODS, C.TUNINGS, C.UNSHARD),
     *(C.KEEP_GATHERED, C.RECOVERY, C.PLAIN_CLIP, C.GRADIENT_DIVISOR, C.STEP_IN_BACKWARD),
     *(C.PARTIAL_STATE, C.SUMMON_GRADS, C.OUTPUT_DTYPE, C.UNCAST_INPUTS),
-    *(C.INITIAL_STATE, C.CPU_TRAINING),
+    *(C.INITIAL_STATE, C.CPU_TRAINING, C.ONLY_COMPILED, *_PARALLEL, *_COMPILED, *_QUANTISED),
 }
 
 SCOPES = {
@@ -88,8 +95,24 @@ SCOPES = {
         "`no_sync`, summons and the other strategies, and their combinations with the above.",
         set(C) - _NOT_IN_THE_WRAPPER,
     ),
+    Profile.PARALLEL: Scope(
+        6,
+        "With tensor, expert, pipeline and context parallelism, and other layouts of shards.",
+        _PARALLEL,
+        _CASTING
+        | _SAVING
+        | {C.MESH, C.SUBGROUP, C.HYBRID, C.SHARD_GRAD_OP, C.CPU_OFFLOAD, C.NO_SYNC, C.CLIP}
+        | {C.RESHARD_WORLD, C.LOCAL_PARAMETERS, C.JOINED_UNITS},
+    ),
+    Profile.COMPILE: Scope(6, "With `torch.compile`.", _COMPILED, _CASTING | _SAVING | {C.NO_SYNC}),
+    Profile.SUBCLASS: Scope(
+        6,
+        "Tensor subclasses and quantised weights, as in float8 training and QLoRA.",
+        _QUANTISED,
+        _CASTING | _SAVING | {C.PARTLY_FROZEN, C.SHARD_GRAD_OP, C.CPU_OFFLOAD, C.NO_SYNC},
+    ),
 }
-"""The most basic comes first. A profile that is not here has no cases yet."""
+"""The most basic comes first."""
 
 
 def profile_of(topic: Profile | None, needs: AbstractSet[C]) -> Profile | None:

@@ -61,6 +61,11 @@ AREAS = {
     "a write, that no wait orders, or memory that can be reused while a stream still needs it. "
     "`sim` checks the ordering; on GPUs, delays make races show as wrong results. A real device "
     "counts only where a planted race has shown under those delays.",
+    "parallel": "Sharding beside tensor, expert, pipeline and context parallelism, and other ways "
+    "to lay out shards. Every rank compares the whole model with the unsharded reference.",
+    "compile": "Sharding with `torch.compile`. A unit that was to be compiled must not run as "
+    "plain Python. Where no plain function compiles, the cases are `not-run`.",
+    "subclass": "Parameters that are tensor subclasses, or hold quantised weights.",
     "generated": "Models, options and sequences of steps that are drawn at random.",
 }
 """In the specification's order."""
@@ -81,6 +86,9 @@ _DEFAULTS = {
     "finetune": (Profile.FINE_TUNING, Effect.WRONG_RESULT),
     "init": (Profile.META_INIT, Effect.WRONG_RESULT),
     "hybrid": (Profile.HYBRID, Effect.WRONG_RESULT),
+    "parallel": (Profile.PARALLEL, Effect.WRONG_RESULT),
+    "compile": (Profile.COMPILE, Effect.WASTE),
+    "subclass": (Profile.SUBCLASS, Effect.WRONG_RESULT),
 }
 """The profile and the effect of an area's clauses, unless they name others."""
 

@@ -162,14 +162,26 @@ class Trial:
             for each in passes
         ]
         expected = named_tensors([grads[1] for grads in of_inputs], "").values()
-        largest = torch.tensor([max(map(magnitude, expected), default=0.0)], dtype=torch.float64)
-        local = torch.stack([torch.cat([largest, model.local_grads()]) for model in self._models])
+        largest = self._reduce(max(map(magnitude, expected), default=0.0))
+        for actual, *plain in of_inputs:
+            values = [self._unscaled(actual), *plain]
+            self._check(values, "input gradient", on_any_rank=largest)
+
+    def backward_reference(self, losses: Sequence[Tensor]) -> None:
+        """The plain models' backward alone, from a loss of each, for a library that has run its
+        own."""
+        self._note(self.reference.backward(losses[0]))
+        losses[1].backward()
+        self._reduce(0.0)
+
+    def _reduce(self, figure: float) -> float:
+        """Average the plain models' gradients. The same exchange finds the largest `figure`."""
+        first = torch.tensor([figure], dtype=torch.float64)
+        local = torch.stack([torch.cat([first, model.local_grads()]) for model in self._models])
         stacked = self._world.stack(local)
         for model, by_rank in zip(self._models, stacked[..., 1:].unbind(1), strict=True):
             model.accumulate(by_rank)
-        for actual, *plain in of_inputs:
-            values = [self._unscaled(actual), *plain]
-            self._check(values, "input gradient", on_any_rank=float(stacked[..., 0].max()))
+        return float(stacked[..., 0].max())
 
     def _unscaled(self, grads: Any) -> Any:
         if not self.recipe.options.loss_scale:

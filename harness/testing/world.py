@@ -26,8 +26,9 @@ from fsdp_conformance.harness.adapter.recipe import (
     Wrapping,
 )
 from fsdp_conformance.harness.devices.registry import seed_all
+from fsdp_conformance.harness.probes.forward import is_probed
 from fsdp_conformance.harness.probes.model import ModelProbe
-from fsdp_conformance.harness.signals import HarnessError
+from fsdp_conformance.harness.signals import HarnessError, NotRun
 from fsdp_conformance.harness.spec.circumstances import Circumstance
 from fsdp_conformance.harness.testing.optimizers import sgd
 from fsdp_conformance.harness.testing.refusals import Refusals
@@ -106,6 +107,7 @@ class World(Refusals):
             nonlocal calls
             calls += 1
             model = recipe.model()
+            self._require_traceable(model, recipe.options)
             self.observations.note_model(model, recipe)
             return model
 
@@ -114,6 +116,10 @@ class World(Refusals):
         finally:
             if calls > 1:
                 raise self._misbuilt(f"calls recipe.model() {calls} times")
+
+    def _require_traceable(self, model: nn.Module, options: Options) -> None:
+        if (options.compile or self.supports(Capability.ONLY_COMPILED)) and is_probed(model):
+            raise NotRun("the case looks into forward, which would change what is compiled")
 
     def _keep(self, sharded: Sharded) -> Sharded:
         self._open.append(sharded)
@@ -144,6 +150,7 @@ class World(Refusals):
             device_id=device_id,
         )
         self.require(*wrapping.needs())
+        self._require_traceable(module, wrapping.options)
         return self.adapter.wrap(module, wrapping)
 
     def manage(self, root: nn.Module, recipe: Recipe) -> Sharded:

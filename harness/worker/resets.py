@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from fsdp_conformance.harness.devices.base import Device
 from fsdp_conformance.harness.devices.registry import seed_all
 from fsdp_conformance.harness.probes import collectives
+from fsdp_conformance.harness.worker import torch_caches
 from fsdp_conformance.harness.worker.global_state import GlobalState
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -63,6 +64,7 @@ class InitialState:
         self._settings = [(get, put, get()) for get, put in _settings(device.torch_device.type)]
         self._environment = dict(os.environb)
         self._groups = set(distributed_c10d._world.pg_map)
+        torch_caches.silence_progress_bars()
         self._traces = Counter(_traces())
         self._modules = 0
         self._allocated = self._release_memory()
@@ -87,6 +89,7 @@ class InitialState:
             os.environb.update(self._environment)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         self._device.restore(self._stream)
+        torch_caches.forget_compiled()
         self._reseed()
         # Autograd's thread lets go of the last graph only some time after backward has returned.
         for pause in (0.002, 0.02, 0.1):
@@ -127,14 +130,13 @@ class InitialState:
         if numpy := sys.modules.get("numpy"):
             numpy.random.seed(self._seed % 2**32)
 
-    @staticmethod
-    def _destroy(groups: list[dist.ProcessGroup]) -> list[weakref.ref[dist.ProcessGroup]]:
+    def _destroy(self, groups: list[dist.ProcessGroup]) -> list[weakref.ref[dist.ProcessGroup]]:
         # Newest first on every rank: for NCCL, destroying a group can be collective.
         for group in reversed(groups):
             collectives.forget(group)
             dist.destroy_process_group(group)
-        if groups and "torch.distributed.tensor" in sys.modules:
-            _clear_dtensor_caches()
+        if groups:
+            torch_caches.forget_meshes(self._device)
         return [weakref.ref(group) for group in groups]
 
 
@@ -156,12 +158,3 @@ def _traces() -> Iterator[str]:
         for hook in getattr(module_hooks, f"_global_{kind}_hooks").values():
             name = getattr(hook, "__qualname__", type(hook).__name__)
             yield f"the global module hook {name} ({kind})"
-
-
-def _clear_dtensor_caches() -> None:
-    """These caches take meshes of equal layout for the same, and would hand out dead groups."""
-    from torch.distributed.tensor import _redistribute, debug
-
-    debug._clear_sharding_prop_cache()
-    _redistribute._gen_transform_infos.cache_clear()
-    _redistribute.clear_redistribute_planner_cache()

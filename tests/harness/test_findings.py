@@ -90,6 +90,7 @@ def test_two_faults_are_two_findings_with_their_triggers(two):
     assert profiles(report)["training"] == "incomplete"
 
 
+@pytest.mark.slow
 def test_one_failure_is_printed_for_each_finding(two, tmp_path):
     output = two[1].output
     assert output.count("To run this case alone") == 2
@@ -112,6 +113,7 @@ def test_each_output_leads_with_the_device_the_profiles_and_the_silent_findings(
         assert places == sorted(places)
 
 
+@pytest.mark.slow
 def test_a_failure_that_passes_alone_names_the_earlier_case(tmp_path):
     cases = "train.steps,precision.casts_inputs"
     done = run(tmp_path, "KeepsTheFirstPrecision", f"--fsdp-clause={cases}")
@@ -123,6 +125,7 @@ def test_a_failure_that_passes_alone_names_the_earlier_case(tmp_path):
     assert {each["alone"] for each in unsure.report["findings"]} == {None}
 
 
+@pytest.mark.slow
 def test_a_resume_that_loses_the_moments_says_so(tmp_path):
     done = run(tmp_path, "LosesMoments", "--fsdp-clause=state.resume_tied,hybrid.checkpoint")
     (finding,) = done.report["findings"]
@@ -132,6 +135,7 @@ def test_a_resume_that_loses_the_moments_says_so(tmp_path):
         assert re.search("wrong output after 3 steps.*the optimizer's state was lost", first)
 
 
+@pytest.mark.slow
 def test_the_gate_follows_the_profiles_that_it_names(tmp_path):
     gate = "--fsdp-require-profile"
     cases = ["--fsdp-profile=fine-tuning,offload"]
@@ -170,6 +174,7 @@ def test_the_gate_passes_over_a_fault_in_another_profile(tmp_path):
     assert (done.code, profiles(done.report)["fine-tuning"]) == (0, "not-met")
 
 
+@pytest.mark.slow
 def test_a_baseline_tells_inherited_findings_from_new_ones(tmp_path):
     cases = "--fsdp-clause=accumulate.offload,sync.frozen_parameters"
     done = run(tmp_path, "Fork", cases, "--fsdp-baseline=torch")

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from fsdp_conformance.harness.cli.first_look import SAMPLES
 from fsdp_conformance.harness.spec.clauses import AREAS
 from support import ROOT, command, environment, wait_for
@@ -17,6 +19,7 @@ def test_the_first_look_samples_every_area():
     assert {each.partition(".")[0] for sample in SAMPLES.values() for each in sample} == set(AREAS)
 
 
+@pytest.mark.slow
 def test_a_first_look_that_is_cut_off_keeps_what_it_has(tmp_path):
     program = [Path(sys.executable).with_name("fsdp-conformance"), "first-look", "--output=out"]
     log = tmp_path / "out/device-torch.log"

@@ -141,6 +141,7 @@ def limited():
 """
 
 
+@pytest.mark.slow
 def test_a_device_with_other_limits_is_judged_fairly(tmp_path):
     """It has an allocator of its own, no float64 and no delays, and serves one process."""
     write(tmp_path, another=ANOTHER_DEVICE)

@@ -137,6 +137,7 @@ def test(fsdp_world, index):
 """
 
 
+@pytest.mark.slow
 def test_two_thousand_cases_leave_nothing_behind(tmp_path):
     write(tmp_path, test_many=MANY)
     process = start_pytest(tmp_path, TORCH, "--fsdp-device=sim", "-q")

@@ -82,6 +82,7 @@ class Hiding(Adapter):
 """
 
 
+@pytest.mark.slow
 def test_gradients_can_be_derived_from_a_step(tmp_path):
     write(tmp_path, engine=ENGINE)
     options = (*SUITE, "--fsdp-impl=engine.py:Hiding", "--fsdp-device=cpu")

@@ -86,6 +86,7 @@ def test_five(fsdp_world):
 """
 
 
+@pytest.mark.slow
 def test_workers_and_runs_never_share_a_device(tmp_path):
     env = {"FSDP_CONFORMANCE_SIM_DEVICES": "4", "USES": str(tmp_path / "uses")}
     options = ("--fsdp-impl=torch", "--fsdp-device=sim")

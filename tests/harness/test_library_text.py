@@ -68,6 +68,7 @@ def test_in_a_run_and_what_is_made_of_its_report(tmp_path, capture):
     assert re.search(entry["message"], run.cases["test[raises-w2]"]["message"])
 
 
+@pytest.mark.slow
 def test_in_the_doctors_words_and_after_a_failed_import(tmp_path):
     write(tmp_path, loud=LIBRARY, broken="from loud import WORDS\nraise ValueError(WORDS)")
     doctor = command(tmp_path, "doctor", *OPTIONS)

@@ -128,6 +128,7 @@ def test_ranks_are_divided_in_runs():
     assert divide(2, 3) == [[0], [1], []]
 
 
+@pytest.mark.slow
 def test_a_hybrid_of_two_by_two_spans_the_nodes(agents):
     clauses = "--fsdp-clause=hybrid.layout,hybrid.clip,hybrid.checkpoint,state.sharded_model_only"
     agents.start(*SUITE, "--fsdp-impl=torch-fsdp2", clauses, static=False, per_node=2)
@@ -203,6 +204,7 @@ def test_no_rank_outlives_the_first_nodes_agent(agents, tmp_path):
     wait_for(lambda: all(status_of(pid)[0] == "Z" for pid in ranks))
 
 
+@pytest.mark.slow
 def test_nodes_with_different_libraries_are_refused(agents, tmp_path):
     adapter = """
         import os, tinyfsdp.adapter
@@ -229,6 +231,7 @@ def test_a_node_that_never_starts_is_not_waited_for_long(agents, tmp_path):
     assert "node 1 (not heard from) cannot start: it never started" in agents.log(0)
 
 
+@pytest.mark.slow
 def test_agents_that_show_the_same_devices_do_not_wait_for_each_other(agents, tmp_path):
     write(tmp_path, test_mine="def test(fsdp_world): pass")
     env = {"FSDP_CONFORMANCE_SIM_DEVICES": "2", "FSDP_CONFORMANCE_LEASES": str(tmp_path / "leases")}

@@ -47,7 +47,7 @@ def report(faults=None, lacking=(), refused=(), spec="0.2"):
 
 
 def unmet(made):
-    return {p.name: p.status for p in made.profiles if p.status != "met" and p.name in SCOPES}
+    return {p.name: p.status for p in made.profiles if p.status != "met"}
 
 
 def needing(capability):
@@ -72,10 +72,8 @@ def test_neither_declaring_less_nor_refusing_meets_a_profile(data):
     assert before.keys() <= unmet(report(faults, lacking | dropped, refused)).keys()
 
 
-def test_a_flawless_library_meets_all_that_has_cases():
+def test_a_flawless_library_meets_every_profile():
     assert unmet(report()) == {}
-    others = {each.name: each.status for each in report().profiles if each.name not in SCOPES}
-    assert others == dict.fromkeys(["parallel", "compile", "subclass"], "not-offered")
 
 
 def test_declaring_nothing_offers_only_what_needs_nothing():
@@ -103,7 +101,8 @@ def test_one_fault_counts_against_its_own_profile(case, effect, expected):
 
 def test_a_fault_under_offload_leaves_what_does_without_it():
     made = report(dict.fromkeys(needing("cpu_offload"), Effect.WRONG_RESULT))
-    assert unmet(made) == {"offload": "not-met", "wrapper-api": "blocked"}
+    blocked = dict.fromkeys(["wrapper-api", "parallel", "subclass"], "blocked")
+    assert unmet(made) == {"offload": "not-met", **blocked}
 
 
 def test_a_fault_in_plain_training_blocks_the_profiles_that_it_fails():

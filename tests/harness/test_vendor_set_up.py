@@ -193,6 +193,7 @@ def test_python_without_assertions_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("more", [("-n1",), ("-p", "fsdp_conformance.harness.plugin")])
+@pytest.mark.slow
 def test_the_commands_work_without_autoload(tmp_path, more):
     env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     options = (*DDP, "--fsdp-clause=train.gradient_mean", "--fsdp-report=r.json", *more)

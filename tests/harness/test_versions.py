@@ -40,19 +40,23 @@ def test_a_report_is_judged_by_its_own_version(tmp_path):
     assert compared.returncode == 0, compared.stdout
 
 
-def test_a_report_needs_only_the_clauses_that_its_release_had(tmp_path):
-    stored = Path(__file__).with_name("stored") / "release-0.2.0.json.gz"
+@pytest.mark.parametrize(
+    ("release", "cases", "later"), [("0.2.0", 1160, "0.2.1"), ("0.2.1", 1725, "0.2.2")]
+)
+def test_a_report_needs_only_the_clauses_that_its_release_had(tmp_path, release, cases, later):
+    stored = Path(__file__).with_name("stored") / f"release-{release}.json.gz"
     report = json.loads(gzip.decompress(stored.read_bytes()))
     (tmp_path / "old.json").write_text(json.dumps(report))
-    (tmp_path / "new.json").write_text(json.dumps(report | {"suite_version": "0.2.1"}))
+    (tmp_path / "new.json").write_text(json.dumps(report | {"suite_version": later}))
 
     old = command(tmp_path, "verify", "--require-conformant", "old.json")
     assert old.returncode == 0, old.stdout
-    assert re.search(r"all 1160 cases are there; release 0.2.0 had \d+ fewer", old.stdout)
+    assert re.search(rf"all {cases} cases are there; release {release} had \d+ fewer", old.stdout)
     assert command(tmp_path, "html", "old.json", "-o", "page.html").returncode == 0
     assert "cases are missing" in command(tmp_path, "verify", "new.json").stdout
 
 
+@pytest.mark.slow
 def test_extended_clauses_run_only_when_asked_for(tmp_path):
     source = """
     from fsdp_conformance.harness import Level, clause

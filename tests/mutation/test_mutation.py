@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from mutants import mutants
 from score import survivors
 
@@ -15,6 +16,7 @@ def score(directory, *args):
     return subprocess.run(command, cwd=directory, env=environment(), text=True, capture_output=True)
 
 
+@pytest.mark.slow
 def test_a_sample_is_killed(tmp_path):
     done = score(tmp_path, "--sample=12")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed.fsdp
 
+from fsdp_conformance.adapters._built_in import BuiltInAdapter
 from fsdp_conformance.adapters.torch_like import (
     FURTHER_CAPABILITIES,
     TorchLikeAdapter,
@@ -14,7 +15,7 @@ from fsdp_conformance.adapters.torch_like import (
 from fsdp_conformance.harness import Capability
 
 
-class _Torch(TorchLikeAdapter):
+class _Torch(TorchLikeAdapter, BuiltInAdapter):
     version = str(torch.__version__)
     api = torch.distributed.fsdp
     deviations = Path(__file__).with_name("torch_fsdp1.toml")

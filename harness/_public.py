@@ -30,7 +30,7 @@ from fsdp_conformance.harness.adapter.recipe import (
 from fsdp_conformance.harness.devices.base import Device, Granularity, Inventory
 from fsdp_conformance.harness.devices.generic import GenericDevice
 from fsdp_conformance.harness.probes.collectives import record_collectives
-from fsdp_conformance.harness.probes.forward import ForwardProbe, Seen
+from fsdp_conformance.harness.probes.forward import ForwardProbe, Seen, probe_forward
 from fsdp_conformance.harness.probes.host_memory import HostMeter
 from fsdp_conformance.harness.probes.memory import Meter
 from fsdp_conformance.harness.probes.model import ModelProbe
@@ -125,6 +125,7 @@ __all__ = [
     "momentum",
     "pairwise",
     "precondition",
+    "probe_forward",
     "record_collectives",
     "searching",
     "sgd",

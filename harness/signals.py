@@ -55,6 +55,8 @@ class ErrorKind(StrEnum):
     """Any other `HarnessError`."""
     TOO_FEW_DEVICES = "too-few-devices"
     """The case has more ranks than the machine has devices for."""
+    COMPILED = "compiled"
+    """The case has to look into a forward that is compiled."""
     OUT_OF_MEMORY = "out-of-memory"
     """An allocation failed, or the process got the signal with which the kernel frees memory."""
 

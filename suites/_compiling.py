@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fsdp_conformance.harness import Compile, NotRun, World, precondition
+
+_INDUCTOR = "inductor"
 
 
 def _says_if_compiled(x: Tensor) -> Tensor:
@@ -25,15 +28,30 @@ def require_compiler(world: World, plan: Compile) -> None:
         problem = str(error).strip().partition("\n")[0] or repr(error)
     for first in filter(None, world.gather(problem)):
         raise NotRun(f"torch.compile with {plan.backend} does not work here: {first}")
+    if plan.backend == _INDUCTOR:
+        _inductor_metrics().reset()
 
 
-def assert_compiled(layers: Iterable[tuple[str, nn.Module]]) -> None:
-    """No layer that is an inner unit has ever run as plain Python."""
+def _inductor_metrics() -> Any:
+    from torch._inductor import metrics
+
+    return metrics
+
+
+def assert_compiled(plan: Compile, layers: Iterable[tuple[str, nn.Module]]) -> None:
+    """No layer that `plan` covers has ever run as plain Python. The first is the root's. Inductor,
+    if asked for, has made or loaded kernels since `require_compiler`."""
     __tracebackhide__ = True
-    inner = [(at, each) for at, each in layers if hasattr(each, "eager_calls") and at != "0"]
-    precondition(bool(inner), "the model has layers that count their calls")
-    if eager := [at for at, each in inner if each.eager_calls]:
-        raise AssertionError(f"the units {eager} ran without being compiled")
+    covered = {
+        at: each
+        for at, each in layers
+        if hasattr(each, "eager_calls") and (plan.whole or at != "0")
+    }
+    precondition(bool(covered), "the model has layers that count their calls")
+    if eager := [at for at, each in covered.items() if each.eager_calls]:
+        raise AssertionError(f"the layers {eager} ran without being compiled")
+    if plan.backend == _INDUCTOR and not _inductor_metrics().generated_kernel_count:
+        raise AssertionError("inductor was asked for, and the model has none of its kernels")
 
 
 @contextmanager

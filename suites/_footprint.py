@@ -188,3 +188,10 @@ class Footprint:
             self.assert_holds(when, 1 + trainable)
         for when in (Phase.WITHOUT_GRADIENTS, Phase.FORWARD_PEAK, Phase.AFTER_FORWARD):
             self.assert_holds(when, 1)
+
+    def assert_mixed_precision(self) -> None:
+        """The same bounds, with room for a copy of the shards in 16 bits."""
+        __tracebackhide__ = True
+        self.assert_holds(Phase.BACKWARD_PEAK, 2.5)
+        self.assert_holds(Phase.WITHOUT_GRADIENTS, 1.5)
+        self.assert_holds(Phase.FORWARD_PEAK, 1.5)

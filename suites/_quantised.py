@@ -8,13 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fsdp_conformance.harness import Capability, Recipe, Trial, World, adam, assert_same_tensors
 from fsdp_conformance.models.quantised import Kind, Quantised, QuantisedStack
 from fsdp_conformance.suites._gradients import LOCAL, SYNC, accumulate
-from fsdp_conformance.suites._saving import Checkpoint, advance, blaming_the_optimizer
-from fsdp_conformance.suites._training import evaluate
+from fsdp_conformance.suites._saving import (
+    WHOLE,
+    Checkpoint,
+    advance,
+    assert_identical,
+    blaming_the_optimizer,
+    spare_batch,
+)
 
 UNITS = ("1", "2")
 APART = (*UNITS, "0.base", "1.base", "2.base")
@@ -54,7 +61,11 @@ def _bases(trial: Trial) -> dict[str, Quantised]:
 
 def decoded_state(trial: Trial) -> dict[str, Tensor]:
     """Collective: the library's state, with stored codes as the weights that they stand for."""
-    state = trial.sharded.full_state()
+    return _decoded(trial, trial.sharded.full_state())
+
+
+def _decoded(trial: Trial, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    state = dict(stored)
     for prefix, base in _bases(trial).items():
         own = {at.removeprefix(prefix): state.pop(at) for at in [*state] if at.startswith(prefix)}
         state |= {f"{prefix}weight": base.weight_in(own)} if own else {}
@@ -79,13 +90,40 @@ def train(world: World, trial: Trial) -> None:
     """Three steps, the last of which accumulates, and an evaluation."""
     __tracebackhide__ = True
     keeps_local = world.supports(Capability.NO_SYNC) and not trial.recipe.options.cpu_offload
-    for passes in ([SYNC], [SYNC], [LOCAL if keeps_local else SYNC, SYNC]):
+    for passes, then in (
+        ([SYNC], realign),
+        ([SYNC], realign),
+        ([LOCAL if keeps_local else SYNC, SYNC], _evaluate_unread),
+    ):
         accumulate(trial, *passes)
         trial.check_grads(_of_trainable(trial, trial.sharded.full_grads()))
         trial.step()
         trial.zero_grad()
-        realign(trial)
-    evaluate(trial)
+        then(trial)
+
+
+def _evaluate_unread(trial: Trial) -> None:
+    """The library goes first, since reading its state could refresh codes that are stale."""
+    __tracebackhide__ = True
+    (x,) = spare_batch(trial)
+    trial.set_mode(False)
+    with torch.no_grad():
+        output = trial.sharded.forward(x)
+    realign(trial)
+    with torch.no_grad():
+        trial.call_each([lambda _: output, trial.reference.model, trial.baseline.model], x.cpu())
+    trial.set_mode(True)
+
+
+def _assert_whole(trial: Trial, expected: Mapping[str, Tensor]) -> None:
+    """A rank would also get back a part that it had taken for the whole."""
+    __tracebackhide__ = True
+    stored = {name: value.cpu() for name, value in trial.sharded.state_dict().items()}
+    for name, whole in trial.sharded.full_state().items():
+        if name in stored and stored[name].shape != whole.shape:
+            found, wanted = tuple(stored[name].shape), tuple(whole.shape)
+            raise AssertionError(f"wrong state dict: {name} has the shape {found}, not {wanted}")
+    assert_identical(_decoded(trial, stored), expected, "wrong state dict")
 
 
 def resume(world: World, form: Form, checkpoint: Checkpoint, folder: Path) -> None:
@@ -96,6 +134,8 @@ def resume(world: World, form: Form, checkpoint: Checkpoint, folder: Path) -> No
     advance(trial)
     realign(trial)
     saved = decoded_state(trial)
+    if checkpoint is WHOLE:
+        _assert_whole(trial, saved)
     checkpoint.save(trial.sharded, folder)
     trial.sharded = world.shard(form.recipe(world, seed=1, optimizer=adam))
     checkpoint.load(trial.sharded, folder)

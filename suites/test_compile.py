@@ -20,19 +20,19 @@ from fsdp_conformance.harness import (
     Level,
     Trial,
     World,
-    adam,
     clause,
     min_world_size,
+    momentum,
     precondition,
 )
 from fsdp_conformance.models.stack import Layer, Recomputed, Stack
-from fsdp_conformance.suites._cases import LOW_WIDE, cases, optional
+from fsdp_conformance.suites._cases import LOW, LOW_WIDE, cases, optional
 from fsdp_conformance.suites._compiling import (
     assert_compiled,
     require_compiler,
     without_recompiling,
 )
-from fsdp_conformance.suites._footprint import Footprint
+from fsdp_conformance.suites._footprint import Footprint, Phase
 from fsdp_conformance.suites._gradients import LOCAL, SYNC, accumulate
 from fsdp_conformance.suites._racing import Loop, assert_race_free
 from fsdp_conformance.suites._saving import (
@@ -100,10 +100,10 @@ def train_compiled(world: World, plan: Compile, variant: tuple[Any, ...]) -> Non
         end_step(trial)
     trial.check_state()
     if not (plan.whole and model is AROUND):  # That is `compile.checkpointed_units`.
-        assert_compiled(trial.probe.modules.items())
+        assert_compiled(plan, trial.probe.modules.items())
 
 
-def assert_compiled_footprint(world: World, plan: Compile) -> None:
+def compiled_footprint(world: World, plan: Compile, **more: Any) -> Footprint:
     __tracebackhide__ = True
     require_compiler(world, plan)
     layers: list[tuple[str, nn.Module]] = []
@@ -112,9 +112,16 @@ def assert_compiled_footprint(world: World, plan: Compile) -> None:
         layers.extend(model.named_children())
         return model
 
-    footprint = Footprint(world, prepare=note, compile=plan, evaluates=False)
-    assert_compiled(layers)
+    footprint = Footprint(world, prepare=note, compile=plan, **more)
+    assert_compiled(plan, layers)
+    return footprint
+
+
+def assert_compiled_peaks(world: World, plan: Compile) -> None:
+    __tracebackhide__ = True
+    footprint = compiled_footprint(world, plan)
     footprint.assert_sharded_training()
+    footprint.assert_holds(Phase.EVALUATION_PEAK, 1)
 
 
 def assert_compiled_race_free(world: World, plan: Compile) -> None:
@@ -123,7 +130,7 @@ def assert_compiled_race_free(world: World, plan: Compile) -> None:
 
     def program(loop: Loop) -> None:
         loop.backward()
-        assert_compiled(loop.probe.modules.items())
+        assert_compiled(plan, loop.probe.modules.items())
 
     assert_race_free(world, program, compile=plan)
 
@@ -147,11 +154,12 @@ def test_training(fsdp_world: World, plan: Compile, variant: tuple[Any, ...]) ->
 def test_checkpointed_units(fsdp_world: World) -> None:
     """In a model that is compiled as a whole, units should run compiled even where a checkpoint is
     around them, as they do without sharding."""
-    trial = compiled_trial(fsdp_world, Compile(whole=True), AROUND)
+    plan = Compile(whole=True)
+    trial = compiled_trial(fsdp_world, plan, AROUND)
 
     trial.train(1)
 
-    assert_compiled(trial.probe.modules.items())
+    assert_compiled(plan, trial.probe.modules.items())
 
 
 @optional("compile.shapes")
@@ -169,7 +177,7 @@ def test_shapes(fsdp_world: World, plan: Compile) -> None:
             evaluate(trial)
 
     trial.check_state()
-    assert_compiled(trial.probe.modules.items())
+    assert_compiled(plan, trial.probe.modules.items())
 
 
 class Dropping(nn.Module):
@@ -227,31 +235,62 @@ def test_dropout(fsdp_world: World, plan: Compile) -> None:
 
     precondition(not masks[0].all(), "dropout drops something")
     assert not masks[0].equal(masks[1]), "two forwards drew the same mask"
-    assert_compiled(trial.probe.modules.items())
+    assert_compiled(plan, trial.probe.modules.items())
 
 
-@optional("compile.steady_state")
+@optional("compile.steady_state", uses=[Capability.NO_SYNC])
 @each_scope
 def test_steady_state(fsdp_world: World, plan: Compile) -> None:
-    """After two steps on batches of one shape, further steps must compile nothing."""
-    trial = compiled_trial(fsdp_world, plan, optimizer=adam)
-    for _ in range(2):
-        advance(trial)
+    """After two steps on batches of one shape, further steps must compile nothing, also where they
+    go in and out of `no_sync`."""
+    trial = compiled_trial(fsdp_world, plan, optimizer=momentum)
+    first = LOCAL if fsdp_world.supports(Capability.NO_SYNC) else SYNC
+
+    def train(steps: int) -> None:
+        for _ in range(steps):
+            accumulate(trial, first, SYNC)
+            trial.step()
+            trial.zero_grad()
+
+    train(2)
 
     with without_recompiling():
-        for _ in range(3):
-            advance(trial)
+        train(3)
 
-    assert_compiled(trial.probe.modules.items())
+    assert_compiled(plan, trial.probe.modules.items())
 
 
 @optional("compile.memory")
 @min_world_size(2)
 @each_scope
 def test_memory(fsdp_world: World, plan: Compile) -> None:
-    """A compiled model must keep to the bounds of `memory.peaks` in training: no graph may keep a
-    copy of gathered parameters for backward."""
-    assert_compiled_footprint(fsdp_world, plan)
+    """A compiled model must keep to the bounds of `memory.peaks`: no graph may keep a copy of
+    gathered parameters for backward."""
+    assert_compiled_peaks(fsdp_world, plan)
+
+
+@optional("compile.memory_checkpointing")
+@min_world_size(2)
+@each_scope
+def test_memory_checkpointing(fsdp_world: World, plan: Compile) -> None:
+    """A compiled model must keep to the bounds of `memory.checkpointing`."""
+    footprint = compiled_footprint(
+        fsdp_world, plan, wide_batch=True, checkpointed=True, evaluates=False
+    )
+
+    footprint.assert_sharded_training()
+
+
+@optional("compile.memory_mixed_precision", needs=[Capability.MIXED_PRECISION])
+@min_world_size(2)
+@each_scope
+def test_memory_mixed_precision(fsdp_world: World, plan: Compile) -> None:
+    """A compiled model must keep to the bounds of `memory.mixed_precision`."""
+    footprint = compiled_footprint(
+        fsdp_world, plan, precision=LOW, dtype=torch.bfloat16, evaluates=False
+    )
+
+    footprint.assert_mixed_precision()
 
 
 @optional("compile.streams")
@@ -271,21 +310,21 @@ def test_state(fsdp_world: World, tmp_path: Path, plan: Compile, way: Checkpoint
     has already run."""
     world = fsdp_world
     world.require(*way.needs)
-    trial = compiled_trial(world, plan, optimizer=adam)
+    trial = compiled_trial(world, plan, optimizer=momentum)
     compiled = trial.sharded
     advance(trial)
     if way is WHOLE:
         assert_identical(compiled.state_dict(), trial.check_state(), "wrong state dict")
 
     for name, target in (
-        ("there", stranger(world, PLAIN, UNITS, optimizer=adam)),
+        ("there", stranger(world, PLAIN, UNITS, optimizer=momentum)),
         ("back", compiled),
     ):
         way.save(trial.sharded, tmp_path / name)
         way.load(target, tmp_path / name)
         assert_resumes(world, trial, target, exactly=False)
 
-    assert_compiled(trial.probe.modules.items())
+    assert_compiled(plan, trial.probe.modules.items())
 
 
 @pytest.fixture
@@ -312,7 +351,7 @@ def test_inductor(fsdp_world: World, plan: Compile, variant: tuple[Any, ...]) ->
 @pytest.mark.usefixtures("one_compiler")
 def test_inductor_memory(fsdp_world: World, plan: Compile) -> None:
     """`compile.memory` must hold with inductor's kernels too."""
-    assert_compiled_footprint(fsdp_world, plan)
+    assert_compiled_peaks(fsdp_world, plan)
 
 
 @optional("compile.inductor_streams", extended=True)

@@ -177,11 +177,7 @@ def test_offload_in_backward(fsdp_world: World) -> None:
 @clause("memory.mixed_precision", Level.OPTIONAL, needs=[Capability.MIXED_PRECISION])
 def test_mixed_precision(fsdp_world: World) -> None:
     """Mixed precision may add a low-precision copy of the shards, and must add nothing else."""
-    footprint = Footprint(fsdp_world, precision=LOW, dtype=BF16)
-
-    footprint.assert_holds(Phase.BACKWARD_PEAK, 2.5)
-    footprint.assert_holds(Phase.WITHOUT_GRADIENTS, 1.5)
-    footprint.assert_holds(Phase.FORWARD_PEAK, 1.5)
+    Footprint(fsdp_world, precision=LOW, dtype=BF16).assert_mixed_precision()
 
 
 @clause("memory.low_precision_masters", Level.OPTIONAL, needs=[Capability.LOW_PRECISION_MASTERS])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -180,12 +181,19 @@ def test_partial_reshard_bytes(fsdp_world: World) -> None:
     effect=Effect.LOST_STATE,
 )
 @min_world_size(2)
-@cases("options", plain={}, offload={"cpu_offload": True})
-def test_async_save(fsdp_world: World, tmp_path: Path, options: Arguments) -> None:
+@cases(
+    "options",
+    plain=lambda world: {},
+    offload=lambda world: {"cpu_offload": True},
+    mesh=on_mesh,
+)
+def test_async_save(
+    fsdp_world: World, tmp_path: Path, options: Callable[[World], Arguments]
+) -> None:
     """A checkpoint that is written while training goes on must hold the weights and the optimizer's
     state of the moment when it was begun, and must not disturb the training.
 
     The last rank begins late, so that the others take their next step before anything is written.
     Offloaded shards are already where a copy to the CPU would put them."""
-    recipe = fsdp_world.recipe(Nested, Nested.UNITS, optimizer=adam, **options)
+    recipe = fsdp_world.recipe(Nested, Nested.UNITS, optimizer=adam, **options(fsdp_world))
     assert_saves_meanwhile(fsdp_world, partial(fsdp_world.trial, recipe), tmp_path)

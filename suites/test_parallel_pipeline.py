@@ -24,6 +24,7 @@ from fsdp_conformance.harness import (
     World,
     adam,
     precondition,
+    probe_forward,
     world_size,
 )
 from fsdp_conformance.models.divided import Stages
@@ -106,15 +107,16 @@ def note_passes(events: list[tuple[str, str]], model: nn.Module) -> None:
 
     for stage, layers in model.named_children():
         first = layers.get_submodule("0")
-        vars(first)["forward"] = partial(forward, stage, first)
+        probe_forward(first, partial(forward, stage, first))
 
 
 @optional("parallel.pipeline_order", needs=PIPELINE, effect=Effect.WASTE)
 @cases("plan", **PLANS)
 def test_order(fsdp_world: World, plan: Pipeline) -> None:
-    """The schedule that was asked for must be the one that runs. Under GPipe the last stage has all
-    microbatches in flight at once, and under the others it must have at most half. Under the
-    zero-bubble schedule, some later stage must put off the gradient of a weight."""
+    """The schedule that was asked for must be the one that runs, and each rank must run just the
+    stages that it was dealt. Under GPipe the last stage has all microbatches in flight at once, and
+    under the others it must have at most half. Under the zero-bubble schedule, some later stage
+    must put off the gradient of a weight."""
     events: list[tuple[str, str]] = []
     recipe = staged_recipe(fsdp_world, plan, nested=False)
     trial = fsdp_world.trial(recipe, prepare=partial(note_passes, events))
@@ -124,6 +126,11 @@ def test_order(fsdp_world: World, plan: Pipeline) -> None:
     run_schedule(trial)
 
     ranks = fsdp_world.gather(events)
+    assert recipe.mesh is not None
+    stages = [name for name, _ in trial.reference.model.named_children()]
+    dealt = stages[recipe.mesh.get_local_rank(Axis.PIPELINE.value) :: 2]
+    if (run := sorted({stage for stage, _ in events})) != dealt:
+        raise AssertionError(f"this rank was dealt the stages {dealt}, and runs {run}")
     last = max(stage for stage, _ in ranks[-1])
     changes = [{"forward": 1, "backward": -1}.get(what, 0) for at, what in ranks[-1] if at == last]
     most = max(accumulate(changes))

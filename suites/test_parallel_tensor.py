@@ -20,10 +20,12 @@ from fsdp_conformance.harness import (
     Trial,
     World,
     momentum,
+    precondition,
+    probe_forward,
     world_size,
 )
 from fsdp_conformance.models.divided import Language
-from fsdp_conformance.suites._cases import LOW_WIDE, Arguments, cases, optional
+from fsdp_conformance.suites._cases import LOW_WIDE, ROOT, Arguments, cases, optional
 from fsdp_conformance.suites._footprint import Footprint
 from fsdp_conformance.suites._gradients import (
     LOCAL,
@@ -44,7 +46,7 @@ from fsdp_conformance.suites._racing import DEPTH as RACED_DEPTH
 from fsdp_conformance.suites._racing import Loop, assert_race_free
 from fsdp_conformance.suites._saving import assert_identical, reseeded
 from fsdp_conformance.suites._traffic import DEPTH, Run, assert_moves
-from fsdp_conformance.suites._training import evaluate, train_by
+from fsdp_conformance.suites._training import evaluate, parameters_of, train_by
 
 TENSOR = [Capability.TENSOR_PARALLEL, *SUBMESH]
 
@@ -115,7 +117,7 @@ def test_sequence(fsdp_world: World) -> None:
             lengths.add((x.to_local() if isinstance(x, DTensor) else x).shape[1])
             return plain(x)
 
-        vars(model.norm)["forward"] = forward
+        probe_forward(model.norm, forward)
 
     layout = {"tensor_parallel": SEQUENCE, **on_mesh(world, tensor=2)}
     trial = world.trial(world.recipe(Language, Language.UNITS, **layout), prepare=note_lengths)
@@ -179,6 +181,21 @@ def test_clip(fsdp_world: World, course: tuple[float, TensorParallel]) -> None:
     parts all count, and a norm's copies count as one."""
     norm, plan = course
     train_clipping(split_trial(fsdp_world, plan=plan), norm)
+
+
+@optional("parallel.tensor_plain_clip", needs=[*TENSOR, *ROOT, Capability.PLAIN_CLIP])
+@world_size(4)
+def test_plain_clip(fsdp_world: World) -> None:
+    """torch's own clipping, on the root module's parameters, must scale by the norm of all
+    gradients where some layers are split and others are not."""
+    trial = split_trial(fsdp_world)
+    trial.backward(trial.forward())
+
+    norms = [nn.utils.clip_grad_norm_(each, 0.01) for each in parameters_of(trial)]
+
+    precondition(float(norms[1]) > 0.015, "the norm is well above the limit")
+    trial.finish_step()
+    trial.check_state()
 
 
 @optional("parallel.tensor_memory", needs=TENSOR, effect=Effect.WASTE)

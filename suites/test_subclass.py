@@ -128,5 +128,5 @@ def test_streams(fsdp_world: World, form: Form) -> None:
 @cases("form", trainable=SCALED, frozen=FROZEN, packed=packed(torch.float32))
 def test_checkpoint(fsdp_world: World, tmp_path: Path, form: Form, checkpoint: Checkpoint) -> None:
     """A checkpoint, whole or sharded, must bring quantised weights into a model that had others,
-    and that model must go on from them."""
+    and that model must go on from them. A whole one must have all of each weight on every rank."""
     resume(fsdp_world, form, checkpoint, tmp_path)

@@ -1,5 +1,11 @@
 """The harness is fair to compiled and quantised models, and ranks outlive meshes and graphs."""
 
+import pytest
+
+from fsdp_conformance.adapters.torch_fsdp1 import TorchOrigParamsAdapter
+from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Adapter
+from fsdp_conformance.harness import Capability, has_storage
+from fsdp_conformance.models.quantised import Frozen
 from support import SUITE, run_pytest, write
 
 PROBED = """
@@ -96,10 +102,12 @@ def test_probes_change_no_graph(tmp_path):
 
 def test_a_library_that_only_runs_compiled_is_not_blamed_for_what_probes_cannot_see(tmp_path):
     write(tmp_path, always=ALWAYS)
-    clauses = "--fsdp-clause=memory.peaks,wrap.freed_after_use"
+    clauses = "--fsdp-clause=memory.peaks,wrap.freed_after_use,parallel.tensor_sequence"
     run = run_pytest(tmp_path, *SUITE, "--fsdp-impl=always.py:Always", "--fsdp-device=sim", clauses)
     by_clause = {(case["clause"], case["status"]) for case in run.cases.values()}
-    assert by_clause == {("memory.peaks", "passed"), ("wrap.freed_after_use", "not-run")}
+    not_run = {(each, "not-run") for each in ("wrap.freed_after_use", "parallel.tensor_sequence")}
+    assert by_clause == {("memory.peaks", "passed"), *not_run}
+    assert run.report["incomplete"][-1].endswith("cases could not look into a compiled forward")
     assert run.report["implementation"]["waivers"] == ["only_compiled"]
 
 
@@ -116,13 +124,38 @@ def test_without_a_compiler_no_library_is_blamed(tmp_path):
     assert set(run.statuses.values()) == {"not-run"}, run.output
 
 
+@pytest.mark.parametrize("base", [TorchOrigParamsAdapter, Fsdp2Adapter])
+def test_an_older_subclass_is_not_asked_what_its_own_shard_would_ignore(base):
+    class Older(base):
+        def shard(self, recipe): ...
+
+    class Newer(Older):
+        capabilities = base.capabilities
+
+    class Renamed(base):
+        name = "renamed"
+
+    asked = {Capability.TENSOR_PARALLEL, Capability.COMPILED_MODEL, Capability.ASYNC_SAVE}
+    assert Older().capabilities.isdisjoint(asked)
+    assert Capability.HYBRID in Older().capabilities
+    assert Newer().capabilities == Renamed().capabilities == base().capabilities >= asked
+
+
+def test_a_subclass_has_no_storage_once_an_inner_tensor_is_freed():
+    weight = Frozen(4, plain=False).weight
+    assert has_storage(weight)
+    weight.parts[-1].untyped_storage().resize_(0)
+    assert not has_storage(weight)
+
+
 def test_ranks_stay_warm(tmp_path):
     cases = [
         *("parallel.context[halves-w4]", "parallel.experts_clip[l2-w4]"),
         *("parallel.pipeline[1f1b-flat-w4]", "parallel.tensor[even-sequence-w4]"),
         *("parallel.tensor_async_save[w4]", "compile.shapes[units-w4]"),
+        "subclass.checkpoint[trainable-sharded-w4]",
     ]
     arguments = "--fsdp-impl=torch-fsdp2", "--fsdp-device=sim", "--fsdp-world-size=4"
     run = run_pytest(tmp_path, *SUITE, *arguments, f"--fsdp-clause={','.join(cases)}")
-    assert list(run.statuses.values()) == ["passed"] * 6, run.output
+    assert list(run.statuses.values()) == ["passed"] * len(cases), run.output
     assert "ranks were replaced" not in run.output

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import nn
 
 from fsdp_conformance.adapters import torch_parallel
+from fsdp_conformance.adapters._built_in import BuiltInAdapter
 from fsdp_conformance.adapters.megatron import layout, precision, sharded, tunings
 from fsdp_conformance.adapters.megatron.sharded import MegatronSharded
 from fsdp_conformance.harness import (
-    Adapter,
     Capability,
     NotRun,
     Prefetch,
@@ -29,7 +29,7 @@ from fsdp_conformance.harness import (
 STRATEGIES = {Strategy.FULL: "optim_grads_params", Strategy.NONE: "no_shard"}
 
 
-class MegatronAdapter(Adapter):
+class MegatronAdapter(BuiltInAdapter):
     name = "megatron"
     version = megatron_fsdp.__version__
     deviations = Path(__file__).with_name("deviations.toml")
@@ -74,6 +74,8 @@ class MegatronAdapter(Adapter):
             Capability.SEQUENCE_PARALLEL,
             Capability.EXPERT_PARALLEL,
             Capability.CONTEXT_PARALLEL,
+            Capability.COMPILED_UNITS,
+            Capability.COMPILED_MODEL,
         }
     )
 
@@ -87,6 +89,7 @@ class MegatronAdapter(Adapter):
             "since the default of 1e9 elements gathers all of a small model at once",
             "buffers are moved first, since the library moves either the whole model at once or "
             "only its parameters",
+            "modules are compiled in place",
             "on gloo, gradient_reduce_div_fusion is off, since it needs NCCL's PREMUL_SUM",
         ]
 
@@ -115,6 +118,10 @@ class MegatronAdapter(Adapter):
             **(tunings.ARGUMENTS[options.tuning] if options.tuning else {}),
         )
         _configure(wrapper, recipe)
+        if compile := options.compile:
+            for module in [wrapper] if compile.whole else _units(wrapper):
+                if module is not model:
+                    module.compile(backend=compile.backend)
         return MegatronSharded(wrapper, recipe)
 
 
@@ -125,12 +132,16 @@ def _move_buffers(model: nn.Module, recipe: Recipe) -> None:
                 setattr(module, name, buffer.to(recipe.device))
 
 
+def _units(wrapper: Any) -> list[nn.Module]:
+    kinds: tuple[type[nn.Module], ...] = tuple(wrapper.fsdp_unit_modules)
+    return [each for each in wrapper.modules() if isinstance(each, kinds)]
+
+
 def _configure(wrapper: Any, recipe: Recipe) -> None:
     """Settings of `DistributedDataParallelConfig` that `fully_shard_model` does not take."""
     if dist.get_backend(recipe.group) == "gloo":
         wrapper.ddp_config.gradient_reduce_div_fusion = False
-    kinds: tuple[type[nn.Module], ...] = tuple(wrapper.fsdp_unit_modules)
-    units = [m for m in wrapper.modules() if isinstance(m, kinds)]
+    units = _units(wrapper)
     mean = sum(p.numel() for unit in units for p in unit.parameters()) // max(len(units), 1)
     # What the library derives from `suggested_communication_unit_size`.
     size = 0 if recipe.options.prefetch == Prefetch.OFF else max(mean, 2)

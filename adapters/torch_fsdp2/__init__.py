@@ -15,9 +15,9 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.adapters import torch_parallel
+from fsdp_conformance.adapters._built_in import BuiltInAdapter
 from fsdp_conformance.adapters.torch_fsdp2 import gradients, passes, state, tunings, units
 from fsdp_conformance.harness import (
-    Adapter,
     Capability,
     OptimizerFactory,
     Prefetch,
@@ -33,7 +33,7 @@ class Fsdp2Sharded(gradients.Gradients, passes.Passes, state.State, torch_parall
     """A model whose units were changed in place."""
 
 
-class Fsdp2Adapter(Adapter):
+class Fsdp2Adapter(BuiltInAdapter):
     name = "torch-fsdp2"
     version = str(torch.__version__)
     deviations = Path(__file__).with_name("deviations.toml")

@@ -163,6 +163,8 @@ class TorchLikeAdapter(Adapter):
             shared |= {"process_group": None, "device_mesh": torch_parallel.shard_mesh(recipe)}
         elif recipe.options.replicas:
             shared |= {"process_group": None, "device_mesh": hybrid_mesh(recipe)}
+        elif recipe.mesh is not None and recipe.mesh.ndim == 1 and not recipe.unit_groups:
+            shared |= {"process_group": None, "device_mesh": recipe.mesh}
 
         def arguments(path: str) -> dict[str, Any]:
             prefix = f"{path}." if path else ""

@@ -145,7 +145,11 @@ def _idleness(endings: Mapping[int, Ended], size: int) -> Outcome:
     alike = [rank for rank, each in endings.items() if each.status == first.status]
     if len(alike) == size:
         return Outcome(
-            first.status, first.summary, undeclared=first.undeclared, refused=first.refused
+            first.status,
+            first.summary,
+            undeclared=first.undeclared,
+            refused=first.refused,
+            kinds=[first.kind] * (first.kind == ErrorKind.COMPILED),
         )
     others = name_ranks(set(range(size)).difference(alike))
     summary = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
@@ -34,8 +35,15 @@ class Seen:
 _probed: WeakSet[nn.Module] = WeakSet()
 
 
+def probe_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """Put a function that takes notes in the place of a plain module's `forward`.
+
+    A compiler would trace it with the model, so the case is `not-run` if that is compiled."""
+    module.forward = forward
+    _probed.add(module)
+
+
 def is_probed(model: nn.Module) -> bool:
-    """Whether a `ForwardProbe` is anywhere in it. A compiler would trace that with the model."""
     return any(module in _probed for module in model.modules())
 
 
@@ -74,8 +82,7 @@ class ForwardProbe:
             self.inputs = [see(*each) for each in named_tensors((args, kwargs), "input").items()]
             return plain(*args, **kwargs)
 
-        module.forward = forward
-        _probed.add(module)
+        probe_forward(module, forward)
 
     @property
     def gathered(self) -> bool:

@@ -10,6 +10,9 @@ from torch import Tensor
 
 def has_storage(tensor: Tensor) -> bool:
     """Whether the memory behind `tensor` is there. Libraries free it by resizing it to 0."""
+    if flatten := getattr(tensor, "__tensor_flatten__", None):  # A wrapper's storage is a fake.
+        inner = (getattr(tensor, name) for name in flatten()[0])
+        return all(has_storage(each) for each in inner if isinstance(each, Tensor))
     if tensor.numel() == 0 or tensor.layout != torch.strided:
         return True
     if tensor.is_meta:

@@ -67,7 +67,8 @@ class CaseRecord:
         str,
         _says(
             "Of the first cause, if a rank raised or died: `mismatch`, `ill-conditioned`, "
-            "`harness`, `out-of-memory` or `other`. `too-few-devices` if none could start."
+            "`harness`, `out-of-memory` or `other`. `too-few-devices` if none could start, and "
+            "`compiled` if the case had to look into a forward that is compiled."
         ),
     ] = ""
     avoided: Annotated[

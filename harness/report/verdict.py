@@ -17,6 +17,8 @@ _UNDECIDED = {
     Status.ERROR: "ended in an error of the harness or the test",
 }
 
+_COMPILED = "could not look into a compiled forward"
+
 ENOUGH_DEVICES = 4
 
 
@@ -28,6 +30,11 @@ def is_excused(case: CaseRecord, world_sizes: Sequence[int]) -> bool:
 
 def _required(cases: Sequence[CaseRecord]) -> list[CaseRecord]:
     return [case for case in cases if case.level in (Level.CORE, Level.OPTIONAL)]
+
+
+def _why_undecided(case: CaseRecord) -> str | None:
+    is_compiled = case.status == Status.NOT_RUN and case.error_kind == ErrorKind.COMPILED
+    return _COMPILED if is_compiled else _UNDECIDED.get(case.status)
 
 
 def violations(cases: Sequence[CaseRecord]) -> list[CaseRecord]:
@@ -52,11 +59,13 @@ def gaps(
         found.append(Gap(GapKind.ACCIDENT, f"the run stopped before {len(unreached)} of its cases"))
     if max(world_sizes) < 2:
         found.append(Gap(GapKind.ONE_RANK, "no world size of 2 or more was asked for"))
-    counts = Counter(case.status for case in _required(cases) if not is_excused(case, world_sizes))
+    counts = Counter(
+        _why_undecided(case) for case in _required(cases) if not is_excused(case, world_sizes)
+    )
     return found + [
         Gap(GapKind.UNDECIDED, f"{count} required case{'s' * (count > 1)} {what}")
-        for status, what in _UNDECIDED.items()
-        if (count := counts[status])
+        for what in (*_UNDECIDED.values(), _COMPILED)
+        if (count := counts[what])
     ]
 
 

@@ -28,7 +28,7 @@ from fsdp_conformance.harness.adapter.recipe import (
 from fsdp_conformance.harness.devices.registry import seed_all
 from fsdp_conformance.harness.probes.forward import is_probed
 from fsdp_conformance.harness.probes.model import ModelProbe
-from fsdp_conformance.harness.signals import HarnessError, NotRun
+from fsdp_conformance.harness.signals import ErrorKind, HarnessError, NotRun, of_kind
 from fsdp_conformance.harness.spec.circumstances import Circumstance
 from fsdp_conformance.harness.testing.optimizers import sgd
 from fsdp_conformance.harness.testing.refusals import Refusals
@@ -107,7 +107,7 @@ class World(Refusals):
             nonlocal calls
             calls += 1
             model = recipe.model()
-            self._require_traceable(model, recipe.options)
+            self._require_traceable(model, recipe.options, *recipe.unit_options.values())
             self.observations.note_model(model, recipe)
             return model
 
@@ -117,9 +117,11 @@ class World(Refusals):
             if calls > 1:
                 raise self._misbuilt(f"calls recipe.model() {calls} times")
 
-    def _require_traceable(self, model: nn.Module, options: Options) -> None:
-        if (options.compile or self.supports(Capability.ONLY_COMPILED)) and is_probed(model):
-            raise NotRun("the case looks into forward, which would change what is compiled")
+    def _require_traceable(self, model: nn.Module, *options: Options) -> None:
+        compiled = self.supports(Capability.ONLY_COMPILED) or any(each.compile for each in options)
+        if compiled and is_probed(model):
+            reason = "the case looks into forward, which would change what is compiled"
+            raise of_kind(ErrorKind.COMPILED, NotRun(reason))
 
     def _keep(self, sharded: Sharded) -> Sharded:
         self._open.append(sharded)

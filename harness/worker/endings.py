@@ -61,7 +61,9 @@ def of_test(
 
 def of_machine(error: NotRun) -> Ended:
     for_all = isinstance(error, NotRunHere)
-    return Ended(Status.NOT_RUN, str(error), when=time.monotonic(), for_all=for_all)
+    return Ended(
+        Status.NOT_RUN, str(error), when=time.monotonic(), kind=kind_of(error), for_all=for_all
+    )
 
 
 def of_harness(error: BaseException) -> Ended:

@@ -1,13 +1,20 @@
 """Faults in FSDP2 that show only under `torch.compile`."""
 
+from dataclasses import replace
+
 import torch
 from planted_fsdp2_gradients import before_reduction, caught
 from planted_parallel import GRADIENTS, skip_the_last_wait
 from torch._dynamo import eval_frame
+from torch._functorch import partitioners
 from torch._prims import rng_prims
 from torch.distributed.checkpoint import state_dict as helpers
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Adapter
 
 
 def compiles():
@@ -56,17 +63,41 @@ def a_compiled_checkpoint_draws_again(patch):
 
 
 @caught("compile.steady_state", "units", "more graphs were compiled")
-def each_gather_fails_a_guard(patch):
-    """A unit's parameters get another class in each of its first steps."""
-    kinds = [type(f"Gathered{index}", (torch.nn.Parameter,), {}) for index in range(6)]
+def each_no_sync_fails_a_guard(patch):
+    """A unit's parameters get another class whenever it ends."""
+    kinds, ends = [type(f"Gathered{index}", (torch.nn.Parameter,), {}) for index in range(6)], []
+    patch.after(FSDPModule, "set_requires_gradient_sync")(lambda _, sync: ends.append(sync))
 
     @patch.after(FSDPParam, "to_unsharded")
     def _(param):
         if compiles():
-            param.gathers = vars(param).get("gathers", 0) + 1
-            param.unsharded_param.__class__ = kinds[param.gathers // 2 % len(kinds)]
+            param.unsharded_param.__class__ = kinds[sum(ends) % len(kinds)]
 
 
+@caught("compile.training", "plain-whole", r"the layers \['0'\] ran without being compiled")
+def only_the_units_are_compiled(patch):
+    """Although the whole model was to be."""
+
+    @patch.around(Fsdp2Adapter, "shard")
+    def _(original, adapter, recipe):
+        plan = recipe.options.compile and replace(recipe.options.compile, whole=False)
+        return original(adapter, replace(recipe, options=replace(recipe.options, compile=plan)))
+
+
+@caught("compile.memory_checkpointing", "units", "each layer of")
+def compiled_checkpoints_keep_everything(patch):
+    """What is marked to be recomputed is saved."""
+    plain = partitioners.cleanup_recompute_tags
+
+    def save_instead(joint, **more):
+        for node in filter(partitioners.must_recompute, joint.graph.nodes):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return plain(joint, **more)
+
+    patch.replace(partitioners, "cleanup_recompute_tags", save_instead)
+
+
+@caught("compile.memory_mixed_precision", "units", "each layer of")
 @caught("compile.memory", "whole", "each layer of")
 def graphs_keep_a_copy_of_the_weights(patch):
     """Until their backward."""

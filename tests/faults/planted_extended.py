@@ -57,6 +57,17 @@ def inductor_folds_the_first_weights_in(patch):
     compiled_units_keep_their_first_weights(patch)
 
 
+@in_fsdp2("compile.inductor", "plain-whole", "has none of its kernels")
+def the_backend_is_ignored(patch):
+    """A model is compiled with `aot_eager`, whatever was asked for."""
+    plain = torch.compile
+
+    def compile(model, backend):
+        return plain(model, backend="aot_eager" if isinstance(model, torch.nn.Module) else backend)
+
+    patch.replace(torch, "compile", compile)
+
+
 @in_fsdp2("compile.inductor_memory", "units", "each layer of")
 def inductor_keeps_a_copy_of_the_weights(patch):
     """Until their backward."""

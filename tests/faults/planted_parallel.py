@@ -324,3 +324,32 @@ def ranks_with_the_same_experts_are_replicas(patch):
         if isinstance(weight, DTensor) and weight.dim() == 3:
             mesh = DDPMeshInfo(mesh.mesh, replicate_mesh_dim=0)
         original(param, weight, device, placement, mesh)
+
+
+@caught("parallel.tensor_plain_clip", "", GRADIENTS)
+def each_mesh_is_clipped_by_its_own_norm(patch):
+    """In place of the error about different meshes."""
+    plain = nn.utils.clip_grad_norm_
+
+    def clip(weights, *args):
+        meshes = {}
+        for weight in weights:
+            meshes.setdefault(getattr(weight, "device_mesh", None), []).append(weight)
+        return [plain(each, *args) for each in meshes.values()][-1]
+
+    patch.replace(nn.utils, "clip_grad_norm_", clip)
+
+
+@caught("parallel.pipeline_order", "interleaved", r"dealt the stages \['0', '2'\], and runs")
+def every_rank_runs_all_stages(patch):
+    """One microbatch after the other, and all numbers are right."""
+
+    def run_schedule(sharded, inputs, targets, loss):
+        count, losses = sharded.recipe.pipeline.microbatches, []
+        for x, y in zip(inputs.chunk(count), targets.chunk(count), strict=True):
+            losses.append(loss(sharded.module(x), y))
+            (losses[-1] / count).backward()
+        return losses
+
+    patch.replace(torch_parallel, "keep_own_stages", lambda model, recipe: [*model._modules])
+    patch.replace(Pipelined, "run_schedule", run_schedule)

@@ -5,6 +5,8 @@ from planted_fsdp2_gradients import caught
 from planted_parallel import LOADED
 from planting import caught_by
 from torch.distributed.checkpoint import planner_helpers
+from torch.distributed.checkpoint import state_dict as helpers
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._flat_param import FlatParamHandle
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_init
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
@@ -34,6 +36,33 @@ def the_scale_of_the_first_gather_is_kept(patch):
         if is_subclass(param):
             data = param._extensions_data
             data.all_gather_metadata = vars(param).setdefault("first", data.all_gather_metadata)
+
+
+@caught("subclass.training", "grad-op-trainable", "wrong output after 3 steps")
+def codes_are_made_anew_only_after_a_state_dict(patch):
+    """A step leaves them as they are."""
+    sent_before = {}
+
+    @patch.before(torch.nn.Module, "state_dict")
+    def _(module, *_, **__):
+        if isinstance(module, FSDPModule):
+            sent_before.clear()
+
+    change_inputs(
+        patch,
+        lambda param, sent: sent_before.setdefault(param, sent) if is_subclass(param) else sent,
+    )
+
+
+@caught("subclass.checkpoint", "trainable-whole", r"wrong state dict: 0.base.weight has the shape")
+def the_full_state_has_the_shard_of_a_subclass(patch):
+    """Only plain shards are gathered."""
+
+    @patch.around(helpers, "_maybe_full_or_cpu_state_dict")
+    def _(original, state, settings):
+        shards = {name: getattr(each, "_local_tensor", None) for name, each in state.items()}
+        kept = {name: each for name, each in shards.items() if is_traceable_wrapper_subclass(each)}
+        return original(state, settings) | kept
 
 
 @caught("subclass.training", "plain-frozen", OUTPUT)

@@ -5,6 +5,7 @@ Shows on 4 ranks: tied weights are stored 2 times
 Shows on 4 ranks: after no_sync: Attempted to access the data pointer on an invalid python storage
 Shows on 4 ranks: the last rank's momentum is restored: False
 Shows on 4 ranks: a whole state: Error(s) in loading state_dict
+Shows on 4 ranks: through the helpers: Error(s) in loading state_dict
 Shows on 4 ranks: 7 rows: Mismatched collectives
 Shows on 4 ranks: one shard: Cannot writeback when the parameter shape changes
 """
@@ -16,8 +17,10 @@ import torch.distributed as dist
 from _ranks import attempt, join, rank
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_model_state_dict,
     get_state_dict,
+    set_model_state_dict,
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
@@ -71,7 +74,9 @@ set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=mome
 (after,) = [each["momentum_buffer"] for each in optimizer.state.values()]
 print(f"the last rank's momentum is restored: {of_all_ranks(torch.equal(before, after))[-1]}")
 
-attempt("a whole state", lambda: shard(split()).load_state_dict({"weight": torch.ones(4, 4)}))
+state, whole = {"weight": torch.ones(4, 4)}, StateDictOptions(full_state_dict=True)
+attempt("a whole state", lambda: shard(split()).load_state_dict(state))
+attempt("through the helpers", lambda: set_model_state_dict(shard(split()), state, options=whole))
 
 names = ("replicate", "shard", "tensor")
 hybrid = init_device_mesh("sim", (2, 1, 2), mesh_dim_names=names)

@@ -118,6 +118,7 @@ def test_calls_that_name_cuda_reach_the_simulator(folder):
     assert "cuda_on_sim: " in run.output
 
 
+@pytest.mark.slow
 def test_memory_and_race_clauses_apply(folder):
     run = run_pytest(folder, *CLAUSES, "--fsdp-impl=library.py:With", env={"RACY": "1"})
     assert run.statuses == {"memory.peaks[w2]": "passed", "stream.accumulation[w2]": "failed"}

@@ -178,12 +178,14 @@ def test_a_library_that_trains_wrongly_is_caught(directory, monkeypatch):
     assert "It does NOT train like the unsharded model" in run.stdout
 
 
+@pytest.mark.slow
 def test_a_batch_that_does_not_fit_is_not_blamed_on_the_library(directory):
     run = explain(directory, "mine:misfit")
     assert run.returncode == 4
     assert "the model fails on its batch before anything is sharded" in run.stderr
 
 
+@pytest.mark.slow
 def test_a_step_that_moves_a_frozen_weight_is_seen(directory):
     adapter = """
         from tinyfsdp.adapter import TinyAdapter, TinySharded

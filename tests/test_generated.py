@@ -258,6 +258,7 @@ def test_only_rounding_on_all_ranks_excuses_an_error(kinds, excused):
     assert (bool(tallies[-1].undecided), bool(tallies[-1].stopped)) == (excused, not excused)
 
 
+@pytest.mark.slow
 def test_fuzz_ends_in_time_and_says_what_it_did(tmp_path):
     done = command(tmp_path, "fuzz", "--fsdp-impl=tinyfsdp", "--fsdp-seed=0", "--time=3")
     assert done.returncode == 0, done.stdout + done.stderr

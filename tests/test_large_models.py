@@ -148,6 +148,7 @@ def test_a_subclass_has_no_storage_once_an_inner_tensor_is_freed():
     assert not has_storage(weight)
 
 
+@pytest.mark.slow
 def test_ranks_stay_warm(tmp_path):
     cases = [
         *("parallel.context[halves-w4]", "parallel.experts_clip[l2-w4]"),

@@ -72,6 +72,7 @@ def test_the_doctor_passes_the_example_by_its_entry_point(tmp_path):
     assert re.search(r"ok +step and zero_grad.*Next: fsdp-conformance run", done.stdout, re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "said"),
     [

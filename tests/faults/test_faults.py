@@ -32,6 +32,7 @@ def test_fault_fails_its_clause(once, aim):
     assert re.search(aim.message, summary, re.DOTALL), case["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("impl", "fault"), [(i, name) for i in CLASSES for name in faults(i)])
 def test_fault_is_quiet(once, impl, fault):
     case = once(run_unchecked, impl).cases[f"test_trains[{fault}-w2]"]
@@ -62,6 +63,7 @@ def test_no_fault_takes_credit_for_a_known_deviation(once, impl):
     assert borrowed <= MENDED
 
 
+@pytest.mark.slow
 def test_a_fault_fails_only_the_cases_that_it_touches(tmp_path):
     fault = "offloaded_edits_are_always_kept"
     run = run_with(tmp_path, "torch", fault, "--fsdp-clause=summon.discard")
@@ -71,6 +73,7 @@ def test_a_fault_fails_only_the_cases_that_it_touches(tmp_path):
         assert (status == "failed") == ("offload" in name), name
 
 
+@pytest.mark.slow
 def test_the_matrix_shows_a_fault_that_no_clause_catches():
     arguments = ["--all-clauses=the_sum_is_rounded", "--fsdp-clause=comm.full"]
     done = subprocess.run(
@@ -84,6 +87,7 @@ def test_the_matrix_shows_a_fault_that_no_clause_catches():
     assert re.search(r"\nall +1 +0 ", done.stdout)
 
 
+@pytest.mark.slow
 def test_fsdp2_passes_the_mended_clauses_when_it_reduces_unused_parameters(tmp_path):
     write(
         tmp_path,

@@ -270,6 +270,7 @@ dist.init_process_group = troubled
 """
 
 
+@pytest.mark.slow
 def test_a_hang_at_start_up_costs_one_case(tmp_path):
     once = "os.path.exists('seen') or (os.mkdir('seen'), time.sleep(1000))"
     write(tmp_path, test_three=THREE, conftest=AT_START.format(once))
@@ -350,6 +351,7 @@ def test_no_rank_outlives_pytest(tmp_path, name, workers):
         assert "the run was interrupted" in run.report["incomplete"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_no_compiler_outlives_pytest(tmp_path, name):
     compiler = tmp_path / "compiler"

@@ -145,6 +145,7 @@ def test_entries_are_strict(tmp_path):
     assert run_pytest(tmp_path, *OPTIONS, "--fsdp-expect=known.toml", "-k", "fine").code == 1
 
 
+@pytest.mark.slow
 def test_a_draft_turns_a_red_run_green_but_not_conformant(tmp_path, capsys):
     write(tmp_path, test_mine=CLAUSES)
     options = (*OPTIONS, "-k", "not broken")

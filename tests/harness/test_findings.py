@@ -168,6 +168,7 @@ def test_the_gate_does_not_pass_over_a_users_own_clause(tmp_path):
     assert (done.code, profiles(done.report)["memory"]) == (1, "met")
 
 
+@pytest.mark.slow
 def test_the_gate_passes_over_a_fault_in_another_profile(tmp_path):
     cases = ["--fsdp-profile=memory,fine-tuning", "--fsdp-no-confirm"]
     done = run(tmp_path, "TwoFaults", *cases, "--fsdp-require-profile=memory")

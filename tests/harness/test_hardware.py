@@ -29,6 +29,7 @@ dist.{name} = broken
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "action", "cause"),
     [
@@ -236,6 +237,7 @@ class NeverReduces(TinyAdapter):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("adapter", "status", "cause"),
     [

@@ -242,6 +242,7 @@ class TestMine(TestCase):
 '''
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_classes_and_snapshots(tmp_path, workers):
     write(tmp_path, test_classes=CLASSES)
@@ -262,6 +263,7 @@ def test_classes_and_snapshots(tmp_path, workers):
     assert run_pytest(tmp_path, *options[:2]).statuses == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "options", "status"),
     [

@@ -75,6 +75,7 @@ def test_a_gpu_that_is_not_used_is_hidden_from_the_first_import_on(tmp_path, one
     assert ("--fsdp-share-devices would run all ranks" in run.output) == (device == "auto")
 
 
+@pytest.mark.slow
 def test_the_doctor_tries_sharing_beside_one_gpu(tmp_path, one_gpu):
     done = command(tmp_path, "doctor", env=one_gpu)
     assert done.returncode == 0, done.stdout

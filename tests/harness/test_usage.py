@@ -92,6 +92,7 @@ def test_a_library_that_copies_torch_needs_a_few_lines(tmp_path):
         assert run.report["incomplete"] == ["the run was filtered"]
 
 
+@pytest.mark.slow
 def test_without_a_compiler_auto_falls_back_to_cpu(tmp_path):
     env = {"CXX": "no-such-compiler", "FSDP_CONFORMANCE_CACHE": str(tmp_path / "cache")}
     env["CUDA_VISIBLE_DEVICES"] = ""

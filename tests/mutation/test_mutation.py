@@ -23,6 +23,7 @@ def test_a_sample_is_killed(tmp_path):
     assert "killed 12 of 12 mutants" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_survivor_that_is_not_listed_fails_the_run(tmp_path):
     name = "unit.Unit._gather: streams.compute.wait_stream(streams.gather) -> pass"
     done = score(tmp_path, f"--only={name}", "--fsdp-clause=train.gradient_mean")

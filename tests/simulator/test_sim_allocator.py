@@ -87,6 +87,7 @@ def test_its_rules(tmp_path):
     assert "fsdp: sim counts bytes as CUDA's caching allocator would" in run.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("impl", "status"), [("torch", "passed"), ("w.py:Wasteful", "failed")])
 def test_the_bounds_allow_for_its_rounding_and_no_more(tmp_path, impl, status):
     write(tmp_path, w=WASTEFUL)

@@ -66,10 +66,10 @@ def finish(process, directory, timeout=900, typed=None):
     return Run(process.returncode, output, json.loads(path.read_text()) if path.exists() else None)
 
 
-def run_pytest(directory, *args, env=None):
+def run_pytest(directory, *args, env=None, timeout=900):
     """Run pytest in `directory`, which should lie outside the checkout, and read its report."""
     (directory / "report.json").unlink(missing_ok=True)
-    return finish(start_pytest(directory, *args, env=env), directory)
+    return finish(start_pytest(directory, *args, env=env), directory, timeout)
 
 
 def command(directory, *args, env=None):

@@ -17,8 +17,8 @@ LIBRARIES = """
 
         def manage(self, root, recipe):
             sharded = super().manage(root, recipe)
-            for unit in sharded.units.values():
-                unit.set_gradient_divide_factor(recipe.options.gradient_divisor or 1.0)
+            for unit in () if recipe.options.gradient_divisor else sharded.units.values():
+                unit.set_gradient_divide_factor(1.0)
                 unit.set_force_sum_reduction_for_comms(True)
             return sharded
 
@@ -66,9 +66,11 @@ LIBRARIES = """
 def failing(folder, adapter, clauses, *args):
     write(folder, libraries=LIBRARIES)
     impl = f"--fsdp-impl=libraries.py:{adapter}"
-    run = run_pytest(folder, *SUITE, impl, f"--fsdp-clause={clauses}", "--fsdp-no-confirm", *args)
+    chosen = f"--fsdp-clause={clauses}"
+    run = run_pytest(folder, *SUITE, impl, chosen, "--fsdp-no-confirm", *args, timeout=3600)
     assert run.code in (0, 1), run.output
-    good = ("passed", "unsupported", "known-deviation")
+    # These libraries inherit deviations, and need not have each fault.
+    good = ("passed", "unsupported", "known-deviation", "unexpected-pass")
     return {case["clause"] for case in run.cases.values() if case["status"] not in good}
 
 

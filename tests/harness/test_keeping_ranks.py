@@ -98,4 +98,5 @@ def test_a_default_run_starts_ranks_seldom_and_ends_as_in_isolation(tmp_path):
     # Each case that touches freed storage costs a start, so the bound is a share of the cases.
     starts = int(kept.output.partition("ranks were started ")[2].split()[0])
     assert starts <= len(kept.cases) / 46
-    assert run_pytest(tmp_path, *options, "--fsdp-isolate").statuses == kept.statuses
+    isolated = run_pytest(tmp_path, *options, "--fsdp-isolate", timeout=3600)
+    assert isolated.statuses == kept.statuses

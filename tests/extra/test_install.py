@@ -78,7 +78,8 @@ def test_the_main_job_runs_in_a_vendors_repository(tmp_path, sources, ids_here, 
     assert "FSDP" not in unused
 
     options = ["--fsdp-impl=torch", "--fsdp-report=report.json", "--fsdp-html=page.html"]
-    assert "verdict: incomplete on sim" in there("fsdp-conformance", "run", CLAUSES, *options)
+    # Among these clauses is one that FSDP1 is known to fail, `wrap.tied_across_units`.
+    assert "verdict: not-conformant on sim" in there("fsdp-conformance", "run", CLAUSES, *options)
     assert list((tmp_path / "cache").glob("*/*.so"))
     assert ids(repository / "report.json") == ids_here
     assert "Memory against DDP" in (repository / "page.html").read_text()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ from fsdp_conformance.harness import (
 )
 from fsdp_conformance.models import Nested
 from fsdp_conformance.models.divided import LongContext
-from fsdp_conformance.suites._cases import LOW_WIDE, Arguments, cases, optional, total
+from fsdp_conformance.suites._cases import LOW_WIDE, Arguments, cases, optional, total, when
 from fsdp_conformance.suites._footprint import Footprint, Phase
 from fsdp_conformance.suites._meshes import (
     MESH,
@@ -178,22 +177,17 @@ def test_partial_reshard_bytes(fsdp_world: World) -> None:
 @optional(
     "parallel.async_save",
     needs=[Capability.ASYNC_SAVE, Capability.SHARDED_CHECKPOINT],
+    uses=when(Capability.MESH, options=None),
     effect=Effect.LOST_STATE,
 )
 @min_world_size(2)
-@cases(
-    "options",
-    plain=lambda world: {},
-    offload=lambda world: {"cpu_offload": True},
-    mesh=on_mesh,
-)
-def test_async_save(
-    fsdp_world: World, tmp_path: Path, options: Callable[[World], Arguments]
-) -> None:
+@cases("options", plain={}, offload={"cpu_offload": True}, mesh=None)
+def test_async_save(fsdp_world: World, tmp_path: Path, options: Arguments | None) -> None:
     """A checkpoint that is written while training goes on must hold the weights and the optimizer's
     state of the moment when it was begun, and must not disturb the training.
 
     The last rank begins late, so that the others take their next step before anything is written.
     Offloaded shards are already where a copy to the CPU would put them."""
-    recipe = fsdp_world.recipe(Nested, Nested.UNITS, optimizer=adam, **options(fsdp_world))
+    options = on_mesh(fsdp_world) if options is None else options
+    recipe = fsdp_world.recipe(Nested, Nested.UNITS, optimizer=adam, **options)
     assert_saves_meanwhile(fsdp_world, partial(fsdp_world.trial, recipe), tmp_path)

@@ -20,7 +20,8 @@ class _Torch(TorchLikeAdapter, BuiltInAdapter):
     api = torch.distributed.fsdp
     deviations = Path(__file__).with_name("torch_fsdp1.toml")
     capabilities = FURTHER_CAPABILITIES.union(
-        TorchLikeAdapter.capabilities, [Capability.ASYNC_SAVE, Capability.PACKED_WEIGHTS]
+        TorchLikeAdapter.capabilities,
+        [Capability.ASYNC_SAVE, Capability.PACKED_WEIGHTS, Capability.OWN_POLICIES],
     )
 
 

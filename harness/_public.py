@@ -1,6 +1,9 @@
 """What `fsdp_conformance.harness` exports."""
 
-from fsdp_conformance.harness.adapter.base import Adapter, Loss, ReductionHook, Sharded, StateKind
+from fsdp_conformance.harness.adapter.base import (Adapter, LoopAdapter, Loss, ReductionHook, Sharded, StateKind)
+from fsdp_conformance.harness.adapter.loop import Loop
+from fsdp_conformance.harness.adapter.settings import AdapterSettings
+from fsdp_conformance.harness.testing.loop_trial import LoopTrial
 from fsdp_conformance.harness.adapter.capabilities import Capability, Situation, Wording
 from fsdp_conformance.harness.adapter.derived_grads import GradsFromStep
 from fsdp_conformance.harness.adapter.module import ShardedModule
@@ -60,6 +63,7 @@ Summon = SummonRequest
 
 __all__ = [
     "Adapter",
+    "AdapterSettings",
     "AlwaysPolicy",
     "Axis",
     "Capability",
@@ -76,6 +80,9 @@ __all__ = [
     "HostMeter",
     "Inventory",
     "Level",
+    "Loop",
+    "LoopAdapter",
+    "LoopTrial",
     "Loss",
     "Meter",
     "ModelProbe",

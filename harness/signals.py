@@ -57,6 +57,8 @@ class ErrorKind(StrEnum):
     """The case has more ranks than the machine has devices for."""
     COMPILED = "compiled"
     """The case has to look into a forward that is compiled."""
+    OWN_LOOP = "own-loop"
+    """The case makes single calls, and the library runs only whole loops."""
     OUT_OF_MEMORY = "out-of-memory"
     """An allocation failed, or the process got the signal with which the kernel frees memory."""
 

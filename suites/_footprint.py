@@ -141,7 +141,7 @@ class Footprint:
         buffered = world.supports(Capability.GRADIENT_BUFFER) and not more.get("cpu_offload")
         self.gradient_buffer = float(buffered)
         """The shares that are held for gradients even while there are none."""
-        self._saved = 1 if checkpointed else SAVED
+        self._saved = 1 if checkpointed or more.get("activation_checkpointing") else SAVED
         self._itemsize = dtype.itemsize
         self._readings: list[Readings] = []
         x = torch.ones(sizes.rows, sizes.width, dtype=dtype, device=world.device)

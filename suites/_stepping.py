@@ -51,6 +51,10 @@ class StepProbe:
         assert held, "the optimizer from the recipe's factory was not stepped"
         return {kind: torch.cat(list(parts.values())) for kind, parts in held.items()}
 
+    def take_elementwise(self) -> dict[str, Tensor]:
+        """The same, without the count of steps."""
+        return {kind: values for kind, values in self.take().items() if kind != "step"}
+
 
 class EarlyState:
     """An optimizer factory that tells whether a library has given its optimizer state already."""

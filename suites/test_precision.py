@@ -60,6 +60,7 @@ def test_forward_dtypes(fsdp_world: World, param: Dtype, reduce: Dtype, buffer: 
     integer buffers included, must be left as it is."""
     recipe = fsdp_world.recipe(Nested, Nested.UNITS, precision=Precision(param, reduce, buffer))
     trial = fsdp_world.trial(recipe, watch=True)
+    buffer = (trial.recipe.options.precision or Precision()).buffer  # It may come in a bundle.
     plain = recipe.model()
     masters: Mapping[str, Tensor] = copies(dict(plain.named_parameters()))
 

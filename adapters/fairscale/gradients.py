@@ -10,6 +10,7 @@ from fairscale.optim.grad_scaler import ShardedGradScaler
 from torch import Tensor, nn
 
 from fsdp_conformance.adapters.fairscale.tree import Tree
+from fsdp_conformance.adapters.torch_parallel import from_each_rank
 from fsdp_conformance.harness import Recipe
 
 
@@ -40,8 +41,7 @@ class Gradients(Tree):
         ranks: dict[dist.ProcessGroup, list[dict[tuple[str, ...], Tensor]]] = {}
         for path, contents in held.items():
             if (group := self.units[path].process_group) not in ranks:
-                ranks[group] = [local] * group.size()
-                dist.all_gather_object(ranks[group], local, group=group)
+                ranks[group] = from_each_rank(local, group)
             for weight, shapes in contents:
                 shards = [each.get(tuple(shapes)) for each in ranks[group]]
                 if any(shard is not None for shard in shards):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -18,6 +19,8 @@ from fsdp_conformance.adapters import torch_parallel
 from fsdp_conformance.adapters._built_in import BuiltInAdapter
 from fsdp_conformance.adapters.torch_fsdp2 import gradients, passes, state, tunings, units
 from fsdp_conformance.harness import (
+    Adapter,
+    AdapterSettings,
     Capability,
     OptimizerFactory,
     Prefetch,
@@ -33,8 +36,15 @@ class Fsdp2Sharded(gradients.Gradients, passes.Passes, state.State, torch_parall
     """A model whose units were changed in place."""
 
 
+@dataclass(frozen=True)
+class Fsdp2Settings(AdapterSettings):
+    reshard_after_forward: bool | None = None
+    """For every unit, unless a case asks for another strategy. None frees all but the root."""
+
+
 class Fsdp2Adapter(BuiltInAdapter):
     name = "torch-fsdp2"
+    settings: Fsdp2Settings = Fsdp2Settings()
     version = str(torch.__version__)
     deviations = Path(__file__).with_name("deviations.toml")
     wording: Mapping[Situation, Wording] = {
@@ -94,6 +104,16 @@ class Fsdp2Adapter(BuiltInAdapter):
         }
     )
 
+    def __init__(self) -> None:
+        if self._usual().get("reshard_after_forward"):
+            kept = set(self.capabilities) - {Capability.KEEPS_ROOT_GATHERED}
+            self.capabilities = frozenset({*kept, Capability.FREES_ROOT})
+
+    def _usual(self) -> dict[str, bool]:
+        """The arguments of `fully_shard` that the settings stand for."""
+        chosen = self.settings.reshard_after_forward
+        return {} if chosen is None else {"reshard_after_forward": chosen}
+
     def shims(self, device_type: str) -> Sequence[str]:
         return [
             "a class policy is the usual loop over modules, since the library has no policies",
@@ -108,7 +128,7 @@ class Fsdp2Adapter(BuiltInAdapter):
 
     def shard(self, recipe: Recipe) -> Fsdp2Sharded:
         model = recipe.model()
-        units.shard_all(model, recipe)
+        units.shard_all(model, recipe, **self._usual())
         state.materialise(model, recipe)
         tunings.configure(model, recipe)
         for path, _, name in (each.rpartition(".") for each in recipe.methods):
@@ -124,13 +144,40 @@ class Fsdp2Adapter(BuiltInAdapter):
     def wrap(self, module: nn.Module, wrapping: Wrapping) -> nn.Module:
         if wrapping.options.compile:
             raise Refused("the adapter compiles only what it shards from a recipe")
-        units.shard_one(module, wrapping)
+        units.shard_one(module, wrapping, None, None, **self._usual())
         return module
 
     def manage(self, root: nn.Module, recipe: Recipe) -> Fsdp2Sharded:
         if recipe.ignored:
             recipe = replace(recipe, optimizer=partial(_with_plain_apart, recipe.optimizer))
-        return Fsdp2Sharded(root, recipe)
+        sharded = Fsdp2Sharded(root, recipe)
+        sharded.reshard_after_forward = self.settings.reshard_after_forward
+        return sharded
+
+
+class Fsdp2BasedAdapter(Adapter):
+    """A base for a library that calls `fully_shard` for its users.
+
+    Write `shard`, and return an `Fsdp2Sharded` of the model. It declares what holds for any model
+    that `fully_shard` has sharded, so add each option of a recipe that `shard` passes on. The set
+    never grows.
+    """
+
+    underlying: Adapter | None = Fsdp2Adapter()
+    wording = Fsdp2Adapter.wording
+    capabilities: AbstractSet[Capability] = frozenset(
+        {
+            *(Capability.LOCAL_PARAMETERS, Capability.ROOT_MODULE, Capability.MOVES_INPUTS),
+            *(Capability.UNIT_PARAMETER_GROUPS, Capability.PARAMETER_GROUPS),
+            *(Capability.PARTLY_FROZEN, Capability.FREEZE_LATER, Capability.REENTRANT_CHECKPOINT),
+            *(Capability.NO_SYNC, Capability.CLIP, Capability.AUTOCAST),
+            *(Capability.STATE_DICT, Capability.RANK0_STATE_DICT, Capability.LOAD_STATE_DICT),
+            *(Capability.OPTIMIZER_STATE, Capability.SHARDED_CHECKPOINT, Capability.RESHARD_UNITS),
+        }
+    )
+
+    def shims(self, device_type: str) -> Sequence[str]:
+        return state.SHIMS[:1]
 
 
 def _with_plain_apart(factory: OptimizerFactory, given: Iterable[Any]) -> torch.optim.Optimizer:

@@ -75,7 +75,7 @@ class Gradients(Tree):
             self.scaler = GradScaler(recipe.device.type, init_scale=scale)
 
     def _require_backend_for_gradients(self) -> None:
-        if self.recipe.options.cpu_offload and dist.get_backend(self.recipe.group) != "gloo":
+        if self.recipe.options.cpu_offload and "gloo" not in dist.get_backend(self.recipe.group):
             raise Refused("reducing over offloaded gradients needs a CPU backend in the group")
 
     def full_grads(self) -> dict[str, Tensor]:

@@ -20,6 +20,9 @@ CAPABILITIES = (
 
 
 class Passes(Tree):
+    reshard_after_forward: bool | None = None
+    """What `fully_shard` was given, for a strategy that leaves it open."""
+
     def unshard(self, unit: str, wait: bool) -> Callable[[], object]:
         handle = self.units[unit].unshard(async_op=not wait)
         return handle.wait if handle else lambda: None
@@ -40,7 +43,8 @@ class Passes(Tree):
         self.module.set_reshard_after_backward(on)
         after_forward = on and self.recipe.options.strategy == Strategy.FULL
         for path, unit in self.units.items():
-            unit.set_reshard_after_forward(after_forward and bool(path), recurse=False)
+            freed = bool(path) if self.reshard_after_forward is None else self.reshard_after_forward
+            unit.set_reshard_after_forward(after_forward and freed, recurse=False)
 
     def recover(self) -> None:
         self.module.reset_iter_state()

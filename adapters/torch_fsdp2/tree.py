@@ -12,6 +12,8 @@ from fsdp_conformance.adapters.torch_parallel import Pipelined
 
 __all__ = ["Tree", "local", "whole"]
 
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+
 
 class Tree(Pipelined):
     """A model with FSDP modules in it, and the ways to look into it."""
@@ -19,7 +21,7 @@ class Tree(Pipelined):
     module: Any
 
     def original_name(self, name: str) -> str:
-        return ".".join(part for part in name.split(".") if part != "_orig_mod")
+        return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
     @property
     def units(self) -> dict[str, Any]:

@@ -40,8 +40,8 @@ SHIMS = (
 )
 
 
-def shard_all(model: nn.Module, recipe: Recipe) -> None:
-    """Collective: make the recipe's units, in place."""
+def shard_all(model: nn.Module, recipe: Recipe, **usual: Any) -> None:
+    """Collective: make the recipe's units, in place. `usual` is as for `shard_one`."""
     paths, roots = _inner_paths(model, recipe), [""] * recipe.shard_root
     if recipe.pipeline:
         if recipe.options.compile:
@@ -74,9 +74,10 @@ def shard_all(model: nn.Module, recipe: Recipe) -> None:
             ignored=tuple(each for at, each in ignored.items() if at.startswith(prefix)),
         )
         if path not in recipe.joined:
-            shard_one(model.get_submodule(path), wrapping, mesh, dimensions)
+            shard_one(model.get_submodule(path), wrapping, mesh, dimensions, **usual)
         elif path == max(recipe.joined, key=paths.index):
-            shard_one([*map(model.get_submodule, recipe.joined)], wrapping, mesh, dimensions)
+            joined = [*map(model.get_submodule, recipe.joined)]
+            shard_one(joined, wrapping, mesh, dimensions, **usual)
 
 
 def _inner_paths(model: nn.Module, recipe: Recipe) -> list[str]:
@@ -97,11 +98,12 @@ def shard_one(
     wrapping: Wrapping,
     mesh: DeviceMesh | None = None,
     dimensions: Mapping[nn.Parameter, int] | None = None,
+    **usual: Any,
 ) -> None:
-    """Of a module, or a list of them."""
+    """Of a module, or a list of them. `usual` are arguments that the request may override."""
     options = wrapping.options
     mesh = mesh or DeviceMesh.from_group(wrapping.group, wrapping.device.type)
-    arguments: dict[str, Any] = {"mesh": mesh}
+    arguments: dict[str, Any] = {"mesh": mesh, **usual}
     if options.strategy == Strategy.GRAD_OP:
         arguments["reshard_after_forward"] = False
     if options.reshard_to:

@@ -29,7 +29,7 @@ from fsdp_conformance.harness import (
     Wrapping,
 )
 
-_STRATEGIES = {
+STRATEGIES = {
     (Strategy.GRAD_OP, False): "SHARD_GRAD_OP",
     (Strategy.NONE, False): "NO_SHARD",
     (Strategy.FULL, True): "HYBRID_SHARD",
@@ -48,7 +48,7 @@ FURTHER_CAPABILITIES = frozenset(
     }
 )
 """What the base can serve too, for a library that adds them. The set never grows, so add these by
-name: `async_save` and `packed_weights`; and with `use_orig_params`, `summon_grads`,
+name: `async_save`, `packed_weights` and `own_policies`; and with `use_orig_params`, `summon_grads`,
 `step_in_backward`, `tensor_parallel`, `sequence_parallel`, `compiled_units` and `compiled_model`.
 """
 
@@ -181,7 +181,7 @@ class TorchLikeAdapter(Adapter):
             return self.manage(tunings.wrap(self, model, recipe, arguments("")), recipe)
         unit = self.api.FullyShardedDataParallel
         if not isinstance(recipe.units, tuple):
-            root = unit(model, auto_wrap_policy=_policy(recipe.units), **arguments(""))
+            root = unit(model, auto_wrap_policy=wrap_policy(recipe.units), **arguments(""))
             return self.manage(root, recipe)
         for path in recipe.unit_paths():
             model.set_submodule(path, unit(model.get_submodule(path), **arguments(path)))
@@ -209,7 +209,7 @@ class TorchLikeAdapter(Adapter):
             arguments["device_id"] = wrapping.device
         elif wrapping.device_id is not None:
             arguments["device_id"] = wrapping.device_id
-        if strategy := _STRATEGIES.get((options.strategy, bool(options.replicas))):
+        if strategy := STRATEGIES.get((options.strategy, bool(options.replicas))):
             arguments["sharding_strategy"] = self.lookup("ShardingStrategy")[strategy]
         if options.prefetch != Prefetch.DEFAULT:
             early = self.lookup("BackwardPrefetch").BACKWARD_PRE
@@ -233,7 +233,8 @@ class TorchLikeAdapter(Adapter):
         return arguments
 
 
-def _policy(policy: Policy) -> Any:
+def wrap_policy(policy: Policy) -> Any:
+    """torch's `auto_wrap_policy` for it."""
     if isinstance(policy, SizePolicy):
         return partial(policies.size_based_auto_wrap_policy, min_num_params=policy.min_params)
     if isinstance(policy, ClassPolicy):

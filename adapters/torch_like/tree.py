@@ -14,6 +14,8 @@ from fsdp_conformance.harness import Recipe, ShardedModule, SummonRequest
 if TYPE_CHECKING:
     from fsdp_conformance.adapters.torch_like import TorchLikeAdapter
 
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
 
 class Tree(ShardedModule):
     """A tree of FullyShardedDataParallel wrappers, and the ways to look into it."""
@@ -28,7 +30,7 @@ class Tree(ShardedModule):
         self._wrappers = (self.fsdp, FullyShardedDataParallel)
 
     def original_name(self, name: str) -> str:
-        return ".".join(part for part in name.split(".") if part != "_fsdp_wrapped_module")
+        return ".".join(part for part in name.split(".") if part not in _WRAPPED)
 
     @property
     def units(self) -> dict[str, Any]:

@@ -17,7 +17,10 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from fsdp_conformance.harness.adapter.capabilities import Capability, Situation, Wording
-from fsdp_conformance.harness.adapter.recipe import Recipe, SummonRequest, Wrapping
+from fsdp_conformance.harness.adapter.loop import Loop
+from fsdp_conformance.harness.adapter.recipe import Precision, Recipe, SummonRequest, Wrapping
+from fsdp_conformance.harness.adapter.settings import AdapterSettings
+from fsdp_conformance.harness.signals import ErrorKind, NotRun, of_kind
 
 ReductionHook = Callable[[Tensor, Tensor | None, ProcessGroup], None]
 """Takes flat local gradients, a shard and a group. It leaves this rank's equal part of the result
@@ -216,6 +219,14 @@ class Sharded(ABC):
         """Collective: read what `save_shards` wrote."""
         raise _missing(self, "load_shards", Capability.SHARDED_CHECKPOINT)
 
+    def save_whole(self, directory: Path) -> None:
+        """Collective: write the model and its optimizer, unsharded, into a new folder."""
+        raise _missing(self, "save_whole", Capability.WHOLE_CHECKPOINT)
+
+    def load_whole(self, directory: Path) -> None:
+        """Collective: read what `save_whole` wrote."""
+        raise _missing(self, "load_whole", Capability.WHOLE_CHECKPOINT)
+
     def live_shards(self) -> dict[str, Tensor]:
         """This rank's part of each tensor in the library's sharded state dict, without a copy."""
         raise _missing(self, "live_shards", Capability.LIVE_SHARDS)
@@ -233,6 +244,17 @@ class Adapter(ABC):
     version: str = "unknown"
     """The library's version, which known deviations are matched against."""
     capabilities: AbstractSet[Capability] = frozenset()
+    """All that the library offers beyond the required part."""
+    settings: AdapterSettings = AdapterSettings()
+    """The defaults of what `--fsdp-option` may set. `__init__` already finds the chosen ones."""
+    underlying: Adapter | None = None
+    """The adapter of the library that this one is built on. Its known deviations then explain the
+    cases that go wrong here in the same way, and demand no failure."""
+    precision_bundles: Sequence[Precision] = ()
+    """Settings that the library offers only together. One that also casts buffers takes the place
+    of a recipe's precision that leaves them alone, for the library and the reference alike."""
+    cpu_backend: bool = False
+    """Give the world gloo for CPU tensors, beside the device's backend."""
     gradient_reduction: str = "mean"
     """What the library makes of the ranks' gradients: their "mean" or their "sum"."""
     wording: Mapping[Situation, Wording] = {}
@@ -251,6 +273,20 @@ class Adapter(ABC):
     def shard(self, recipe: Recipe) -> Sharded:
         """Collective: build the model, shard it on `recipe.device` and build its optimizer."""
 
+    def reset_library(self) -> None:  # noqa: B027 - most libraries have no such state
+        """Put the library's singletons back as its import left them. Each rank calls this after
+        each case that it has lived through, passed or not. Not collective."""
+
+    def fit(self, recipe: Recipe, loop: Loop) -> dict[str, Tensor]:
+        """Collective: shard as `shard` does, and train through the library's own loop or calls.
+
+        Returns what `Sharded.full_state` would then, and keeps nothing."""
+        raise _missing(self, "fit", Capability.FIT)
+
+    def read_whole(self, directory: Path) -> dict[str, Tensor]:
+        """The model's state in a whole checkpoint, as one process reads it without the library."""
+        raise _missing(self, "read_whole", Capability.WHOLE_CHECKPOINT)
+
     def tunings(self, recipe: Recipe) -> Sequence[str]:
         """The values of `Options.tuning` that suit this recipe. Each stands for settings of the
         library's own, or for another way to spell the same request."""
@@ -265,9 +301,23 @@ class Adapter(ABC):
         raise _missing(self, "manage", Capability.WRAP)
 
 
+class LoopAdapter(Adapter):
+    """For a library that owns its loop. A case that needs single calls is `not-run`."""
+
+    def shard(self, recipe: Recipe) -> Sharded:
+        reason = "the case makes single calls, and the library runs only whole loops"
+        raise of_kind(ErrorKind.OWN_LOOP, NotRun(reason))
+
+    @abstractmethod
+    def fit(self, recipe: Recipe, loop: Loop) -> dict[str, Tensor]:
+        """As `Adapter.fit`. Declare `fit`, and each capability that this honours."""
+
+
 ADAPTER_METHODS: Mapping[Capability, tuple[str, ...]] = {
     Capability.WRAP: ("wrap", "manage"),
     Capability.TUNINGS: ("tunings",),
+    Capability.FIT: ("fit",),
+    Capability.WHOLE_CHECKPOINT: ("read_whole",),
 }
 SHARDED_METHODS: Mapping[Capability, tuple[str, ...]] = {
     Capability.SUMMON: ("summon",),
@@ -293,6 +343,7 @@ SHARDED_METHODS: Mapping[Capability, tuple[str, ...]] = {
     Capability.BROADCAST_LOAD: ("load_from_rank0",),
     Capability.OPTIMIZER_STATE: ("optimizer_state", "load_optimizer_state"),
     Capability.SHARDED_CHECKPOINT: ("save_shards", "load_shards"),
+    Capability.WHOLE_CHECKPOINT: ("save_whole", "load_whole"),
     Capability.ASYNC_SAVE: ("start_saving",),
     Capability.PIPELINE_PARALLEL: ("run_schedule",),
     Capability.CONTEXT_PARALLEL: ("split_context",),

@@ -44,6 +44,10 @@ class Capability(_Documented):
     SIZE_POLICY = "size_policy", "Units can be chosen by a `SizePolicy`."
     CLASS_POLICY = "class_policy", "Units can be chosen by a `ClassPolicy`."
     ALWAYS_POLICY = "always_policy", "Every module can be made a unit by an `AlwaysPolicy`."
+    OWN_POLICIES = (
+        "own_policies",
+        "The library itself applies a policy, so it can tell when one matches nothing.",
+    )
     IGNORED_MODULES = "ignored_modules", "The modules in `ignored` are left to their owner."
     REFUSES_IGNORED_UNIT = (
         "refuses_ignored_unit",
@@ -112,6 +116,10 @@ class Capability(_Documented):
         "reentrant_checkpoint",
         "The model can use `torch.utils.checkpoint` with `use_reentrant=True`.",
     )
+    ACTIVATION_CHECKPOINTING = (
+        "activation_checkpointing",
+        "The library can be told to recompute each inner unit in backward.",
+    )
     REDUCTION_HOOK = "reduction_hook", "`Sharded.reduce_with` replaces the gradients' reduction."
     NO_SYNC = "no_sync", "`Sharded.no_sync` accumulates gradients without reducing them."
     NO_REPLICA_SYNC = (
@@ -152,6 +160,11 @@ class Capability(_Documented):
     SHARDED_CHECKPOINT = (
         "sharded_checkpoint",
         "`Sharded.save_shards` and `load_shards` write and read each rank's part.",
+    )
+    WHOLE_CHECKPOINT = (
+        "whole_checkpoint",
+        "`Sharded.save_whole` and `load_whole` write and read an unsharded checkpoint, which "
+        "`Adapter.read_whole` opens without the library.",
     )
     LIVE_SHARDS = (
         "live_shards",
@@ -198,6 +211,10 @@ class Capability(_Documented):
         "A model on the meta device can take its values from `Recipe.initial_state`, which only "
         "rank 0 has.",
     )
+    RANK0_LOADING = (
+        "rank0_loading",
+        "Only rank 0's model needs values. The others' parameters can be on the meta device.",
+    )
     CPU_TRAINING = (
         "cpu_training",
         "Beside an accelerator, `Recipe.device` can be the CPU, with a group over gloo.",
@@ -210,6 +227,10 @@ class Capability(_Documented):
     CPU_OFFLOAD = "cpu_offload", "Shards and their gradients can live on the CPU."
 
     MIXED_PRECISION = "mixed_precision", "Forward and backward can run in `Precision.param`."
+    TRUE_PRECISION = (
+        "true_precision",
+        "The library can cast a model to `Options.true_precision`, and store and step it there.",
+    )
     CASTS_INPUTS = "casts_inputs", "The root casts floating-point inputs to `Precision.param`."
     REDUCE_DTYPE = "reduce_dtype", "Gradients can be reduced in a dtype of their own."
     BUFFER_DTYPE = "buffer_dtype", "Buffers can be cast to `Precision.buffer`."
@@ -279,8 +300,12 @@ class Capability(_Documented):
     )
     INTEGER_WEIGHTS = "integer_weights", "A frozen parameter can have an integer dtype."
 
+    FIT = "fit", "`Adapter.fit` runs a whole `Loop` in the library's own way."
+    CLIP_VALUE = "clip_value", "A `Loop` can clip each element of the gradients."
+
 
 _TRAITS = {
+    Capability.OWN_POLICIES,
     Capability.REFUSES_IGNORED_UNIT,
     Capability.FLAT_LAYOUT,
     Capability.FREES_ROOT,
@@ -309,6 +334,7 @@ NEED_AN_ACCELERATOR = frozenset(
         Capability.MOVES_INPUTS,
         Capability.SYNC_MODULE_STATES,
         Capability.CPU_OFFLOAD,
+        Capability.RANK0_LOADING,
         Capability.SUMMON_OFFLOAD,
         Capability.CONTEXT_PARALLEL,
     }
@@ -347,7 +373,7 @@ class Situation(_Documented):
         "Refusal: one parameter belongs to two units.",
     )
     MIXED_DTYPES = "mixed_dtypes", "Refusal: the parameters of one unit differ in dtype."
-    UNMATCHED_POLICY = "unmatched_policy", "Refusal: a class policy matches no module."
+    UNMATCHED_POLICY = "unmatched_policy", "Refusal or warning: a class policy matches no module."
     UNUSUAL_PARAMETER = (
         "unusual_parameter",
         "Refusal: a parameter has no dimension or no element, is not contiguous, holds "

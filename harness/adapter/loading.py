@@ -22,6 +22,7 @@ from fsdp_conformance.harness.adapter.base import (
     Sharded,
 )
 from fsdp_conformance.harness.adapter.capabilities import Capability
+from fsdp_conformance.harness.adapter.settings import AdapterSettings, choose
 
 ENTRY_POINTS = "fsdp_conformance.adapters"
 _DISTRIBUTION = "fsdp-conformance"
@@ -32,7 +33,7 @@ class AdapterError(Exception):
     """The adapter cannot be used; the message says why."""
 
 
-def load_adapter(spec: str) -> Adapter:
+def load_adapter(spec: str, options: Mapping[str, str] | None = None) -> Adapter:
     known = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINTS)}
     source, _, class_name = known.get(spec, spec).rpartition(":")
     if not source or not class_name:
@@ -47,8 +48,9 @@ def load_adapter(spec: str) -> Adapter:
         hint = "" if hasattr(found, "shard") else ", and lacks the required method shard()"
         raise AdapterError(f"{spec} is not a subclass of fsdp_conformance.harness.Adapter{hint}")
     _require_abstract_methods(found)
+    chosen = _settings(found, spec, options) if options else None
     try:
-        adapter: Adapter = found()
+        adapter = _build(found, chosen) if chosen else found()
     except Exception as error:
         raise AdapterError(f"{class_name}() failed: {_describe(error)}") from error
     _check_capabilities(adapter)
@@ -56,6 +58,21 @@ def load_adapter(spec: str) -> Adapter:
         raise AdapterError(
             f'{class_name}.gradient_reduction must be "mean" or "sum", not {reduction!r}'
         )
+    return adapter
+
+
+def _settings(cls: type[Adapter], spec: str, options: Mapping[str, str]) -> AdapterSettings:
+    declared = isinstance(cls.settings, AdapterSettings)
+    try:
+        return choose(cls.settings if declared else AdapterSettings(), options)
+    except ValueError as error:
+        raise AdapterError(f"--fsdp-option does not suit {spec}: {error}") from None
+
+
+def _build(cls: type[Adapter], settings: AdapterSettings) -> Adapter:
+    adapter = cls.__new__(cls)
+    adapter.settings = settings
+    cls.__init__(adapter)
     return adapter
 
 

@@ -20,6 +20,7 @@ class ShardedModule(Sharded):
     """Set it where `Options.loss_scale` asks for one."""
 
     def __init__(self, module: nn.Module, recipe: Recipe) -> None:
+        """Builds the optimizer from the module's parameters."""
         self.module = module
         self.recipe = recipe
         self.rebuild_optimizer()
@@ -36,6 +37,7 @@ class ShardedModule(Sharded):
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
+        """The one from the recipe."""
         if self._optimizer is None:
             raise RuntimeError("the model has no parameters, so it has no optimizer")
         return self._optimizer

@@ -8,7 +8,7 @@ that is older than the option.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, ClassVar
 
@@ -85,7 +85,9 @@ class ParameterGroup:
     """Optimizer settings for the parameters at or below some paths."""
 
     paths: tuple[str, ...]
+    """Of modules or parameters."""
     settings: Mapping[str, Any]
+    """Such as `lr`."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,11 @@ class Precision:
     """The dtype of each unit's floating-point results. None leaves them as they are."""
     uncast_inputs: bool = False
     """No unit casts its inputs, not even the root."""
+
+    def is_met_by(self, bundle: Precision) -> bool:
+        """Whether `bundle` is the same, but for casting buffers that this leaves alone."""
+        asked = replace(self, reduce=self.reduce or self.param, buffer=self.buffer or bundle.buffer)
+        return asked == replace(bundle, reduce=bundle.reduce or bundle.param)
 
     def needs(self) -> set[Capability]:
         return _asked(
@@ -122,6 +129,7 @@ class Compile:
     whole: bool = False
     """Compile the sharded model as one, and not each inner unit by itself."""
     backend: str = "aot_eager"
+    """That of `torch.compile`."""
 
     def needs(self) -> set[Capability]:
         return {Capability.COMPILED_MODEL if self.whole else Capability.COMPILED_UNITS}
@@ -132,10 +140,13 @@ class Options:
     """How to shard. The defaults are full sharding, which every library must offer."""
 
     strategy: Strategy = Strategy.FULL
+    """What is sharded, and how long a unit stays gathered."""
     replicas: int | None = None
     """Hybrid sharding: cut the group into this many runs of ranks, and shard within each run."""
     prefetch: Prefetch = Prefetch.DEFAULT
+    """When the next unit is gathered."""
     precision: Precision | None = None
+    """Mixed precision. With None, all is computed in the model's own dtypes."""
     loss_scale: float | None = None
     """Scale the loss dynamically, from this value: `backward` scales, and `step` unscales."""
     cpu_offload: bool = False
@@ -152,8 +163,18 @@ class Options:
     """After its forward, keep an inner unit divided within runs of so many ranks, which is where
     backward then gathers it."""
     compile: Compile | None = None
+    """What to give to `torch.compile`."""
+    true_precision: torch.dtype | None = None
+    """Cast the whole model to this dtype, and keep no wider copy of its weights."""
+    activation_checkpointing: bool = False
+    """Of each inner unit keep only the input, and compute the rest again in backward."""
+    rank0_loading: bool = False
+    """Take all values from the group's first rank. On the others the model's parameters are on the
+    meta device, and its buffers on the CPU, as when a pretrained model is loaded once."""
 
     def __post_init__(self) -> None:
+        if self.true_precision and self.precision:
+            raise ValueError("precision is either true or mixed")
         if self.replicas and self.strategy == Strategy.NONE:
             raise ValueError("replicas of an unsharded model are no hybrid")
         if self.reshard_to and self.strategy != Strategy.FULL:
@@ -176,6 +197,9 @@ class Options:
                 Capability.GRADIENT_DIVISOR: self.gradient_divisor,
                 Capability.TUNINGS: self.tuning,
                 Capability.PARTIAL_RESHARD: self.reshard_to,
+                Capability.TRUE_PRECISION: self.true_precision,
+                Capability.ACTIVATION_CHECKPOINTING: self.activation_checkpointing,
+                Capability.RANK0_LOADING: self.rank0_loading,
             }
         ).union(*parts)
 
@@ -198,6 +222,7 @@ class Recipe:
     """A mesh with named dimensions, in which `group` lies. Ranks that have the same place in
     their groups get the same batches."""
     options: Options = Options()
+    """How to shard."""
     ignored: tuple[str, ...] = ()
     """Paths of modules whose parameters stay whole and whose gradients stay local."""
     shard_root: bool = True
@@ -205,6 +230,7 @@ class Recipe:
     unit_groups: Mapping[str, ProcessGroup] = field(default_factory=dict)
     """Listed units that are sharded over another group than `group`."""
     parameter_groups: tuple[ParameterGroup, ...] = ()
+    """Parameters with optimizer settings of their own. `build_optimizer` applies them."""
     initialise: Callable[[nn.Module], None] | None = None
     """With `meta_init`: fills one module's own tensors, in place of its `reset_parameters`."""
     rank0_state: bool = False
@@ -231,6 +257,8 @@ class Recipe:
     """The model's children are stages, which are dealt out in turn along `Axis.PIPELINE`."""
     context_parallel: bool = False
     """`Sharded.split_context` will be called. `group` spans the mesh's `Axis.CONTEXT` too."""
+    whole_checkpoint: bool = False
+    """Checkpoints on disk will be whole, not sharded. Some libraries must be told at the start."""
 
     def __post_init__(self) -> None:
         named = (self.mesh.mesh_dim_names if self.mesh else None) or ()
@@ -275,6 +303,7 @@ class Recipe:
             Capability.SHARD_DIMENSIONS: self.shard_dimensions,
             Capability.EXPERT_PARALLEL: self.experts,
             Capability.CONTEXT_PARALLEL: self.context_parallel,
+            Capability.WHOLE_CHECKPOINT: self.whole_checkpoint,
         }
         parts = (self.options, *self.unit_options.values(), self.tensor_parallel, self.pipeline)
         return _asked(own).union(policy, *(each.needs() for each in parts if each))
@@ -301,6 +330,10 @@ class Recipe:
         ]
         return self.unit_groups.get(max(around, key=len, default=""), self.group)
 
+    def with_optimizer(self, built: torch.optim.Optimizer | None) -> Recipe:
+        """For a `ShardedModule` whose library wanted the optimizer before it sharded the model."""
+        return replace(self, optimizer=lambda _: built) if built else self
+
     def build_optimizer(self, named: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         """The optimizer over the library's parameters, given under their original names."""
         groups: list[dict[str, Any]] = [
@@ -324,8 +357,11 @@ class Wrapping:
     device: torch.device
     """Where this rank computes. It is no request to move the module: `device_id` is."""
     group: ProcessGroup
+    """The ranks to shard over."""
     options: Options = Options()
+    """How to shard."""
     ignored: tuple[nn.Module, ...] = ()
+    """Modules inside it whose parameters stay whole."""
     device_id: int | torch.device | None = None
     """Handed to the library as it is. With None the module stays where it is."""
 

@@ -49,6 +49,7 @@ SAMPLES = {
         *("call.generation", "module.randomness", "optim.schedules", "finetune.mixed_dtypes"),
         *("optim.implementations[fused-plain-w2]", "scale.sizes[large-w2]", "memory.host"),
         *("compile.training[plain-units-w2]", "subclass.packed[fp32-w2]", "subclass.streams"),
+        "loop.true_precision",
     ),
 }
 """The riskiest first."""

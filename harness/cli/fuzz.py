@@ -51,6 +51,7 @@ class _ListFeatures(argparse.Action):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--fsdp-impl", required=True, metavar="NAME", help="the library, as for `run`")
+    add("--fsdp-option", action="append", metavar="KEY=VALUE", help="as for `run`")
     add("--time", type=duration, default=60.0, help="such as 90s, 10m or 2h; default 60s")
     add("--max-failures", type=_count, default=5, metavar="N", help="stop after N; default 5")
     add("--no-steer", action="store_true", help="do not steer around known deviations")
@@ -122,5 +123,5 @@ def fuzz(options: argparse.Namespace) -> int:
         fuzzer.say(f"{case.status}: {case.message}")
     elif tally.stopped:
         fuzzer.say(f"an error ended the search early: {tally.stopped}")
-    fuzzer.say(f"{library.name} {library.version} on {device_words(report.environment)}: {tally}")
+    fuzzer.say(f"{library.title} on {device_words(report.environment)}: {tally}")
     return 0 if case.status == Status.PASSED else 1

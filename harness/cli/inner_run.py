@@ -30,6 +30,7 @@ def passed_on(options: argparse.Namespace) -> list[str]:
     """Those of a command's options that the plugin knows."""
     given = {name: getattr(options, f"fsdp_{name.replace('-', '_')}", None) for name in _PASSED_ON}
     words = [f"--fsdp-{name}={value}" for name, value in given.items() if value is not None]
+    words += [f"--fsdp-option={each}" for each in getattr(options, "fsdp_option", None) or ()]
     return words + [SHARE] * getattr(options, "fsdp_share_devices", False)
 
 

@@ -149,7 +149,7 @@ def _idleness(endings: Mapping[int, Ended], size: int) -> Outcome:
             first.summary,
             undeclared=first.undeclared,
             refused=first.refused,
-            kinds=[first.kind] * (first.kind == ErrorKind.COMPILED),
+            kinds=[first.kind] * (first.kind != ErrorKind.OTHER),
         )
     others = name_ranks(set(range(size)).difference(alike))
     summary = (

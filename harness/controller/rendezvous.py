@@ -34,9 +34,10 @@ def facts(hello: Hello, seed: int, full_product: bool) -> Facts:
     return {
         "the suite": f"{version('fsdp-conformance')} (sources {_digest()})",
         "torch": hello.torch,
-        "the library": f"{library.name} {library.version}",
+        "the library": library.title,
         "the capabilities": ", ".join(library.capabilities),
         "the device": f"{hello.target.device} over {hello.target.backend}",
+        "the CPU backend": "on" if hello.target.cpu_backend else "off",
         "the sharing of devices": "on" if hello.target.poses_as_hosts else "off",
         "sim's allocator": "caching" if hello.target.caching_allocator else "exact",
         "the options": f"seed {seed}{', full product' * full_product}",

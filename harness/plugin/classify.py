@@ -73,6 +73,8 @@ def _deviations(seen: Outcome, expected: Expectation) -> Outcome:
         return seen
     first = expected.deviations[0]
     if seen.status == Status.PASSED:
+        if first.underlying:  # The library's own entries come first.
+            return seen
         summary = f"passed, but {first.place} expects it to fail: {first.reason}"
         advice = "Remove that entry, or narrow it."
         return replace(seen, status=Status.UNEXPECTED_PASS, summary=summary, details=advice)

@@ -28,6 +28,7 @@ def command_for(case: Case, session: Session) -> str:
     if case.clause and case.test.module.__name__.startswith("fsdp_conformance."):
         words = ["fsdp-conformance", "run", f"--fsdp-clause={case.case_id}"]
     words += [f"--fsdp-impl={settings.impl}", f"--fsdp-device={target.device}"]
+    words += [f"--fsdp-option={key}={value}" for key, value in settings.options.items()]
     words += [f"--fsdp-world-size={case.size}"]
     words += [f"--fsdp-backend={settings.backend}"] if settings.backend else []
     words += [SHARE] if settings.share_devices else []

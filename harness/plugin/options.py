@@ -27,7 +27,7 @@ MOST_RANKS = 64
 _OPTIONS: dict[str, tuple[str | None, str]] = {
     "impl": ("NAME", "the library under test: a known name, module:Class or file.py:Class"),
     "device": ("TYPE", "auto (default), cuda, sim, cpu, or another accelerator type"),
-    "backend": ("NAME", "the collective backend: the device's own by default, as nccl on CUDA"),
+    "backend": ("NAME", "the device's own by default; or such as gloo or cuda:nccl,cpu:gloo"),
     "share-devices": (None, "let ranks share a GPU, over NCCL, where there are too few"),
     "sim-allocator": ("KIND", "how sim counts bytes: exact (default), or caching, as CUDA does"),
     "world-size": ("N,...", "the number of ranks: 2 by default, or a list such as 1,2,3,4"),
@@ -61,6 +61,9 @@ def add_options(parser: pytest.Parser) -> None:
         else:
             group.addoption(f"--fsdp-{name}", action="store_true", default=None, help=text)
             parser.addini(_key(name), text, type="bool", default=False)
+    text = "a setting of the adapter, such as fsdp_version=1; give it once for each"
+    group.addoption("--fsdp-option", action="append", metavar="KEY=VALUE", help=text)
+    parser.addini(_key("option"), text, type="linelist")
 
 
 def _key(name: str) -> str:
@@ -70,6 +73,8 @@ def _key(name: str) -> str:
 @dataclass(frozen=True)
 class Settings:
     impl: str | None
+    options: dict[str, str]
+    """The adapter's."""
     demanded: bool
     """The command line names a library or asks for a result, so a run without cases is wrong."""
     device: str
@@ -132,6 +137,18 @@ class _Reader:
         if not items and self.given(name):
             raise pytest.UsageError(f"--fsdp-{name} is empty; expected {_OPTIONS[name][1]}")
         return items
+
+    def adapter_options(self) -> dict[str, str]:
+        """The ini file's are for its own adapter. The command line's are added to them."""
+        ini = self._config.getini
+        stored = ini(_key("option")) if ini(_key("impl")) in ("", self.raw("impl")) else []
+        options = {}
+        for item in (*stored, *(self._parsed.fsdp_option or ())):
+            key, equals, value = map(str.strip, item.partition("="))
+            if not (key and equals):
+                raise pytest.UsageError(f"--fsdp-option: expected KEY=VALUE, got {item!r}")
+            options[key.replace("-", "_")] = value
+        return options
 
     def directory(self, name: str) -> Path:
         """What a relative path in this option is relative to."""
@@ -197,6 +214,7 @@ def read_settings(config: pytest.Config) -> Settings:
     results = ("impl", "report", "html", "require-conformant", "require-profile")
     return Settings(
         impl=impl,
+        options=read.adapter_options() if impl else {},
         demanded=any(map(read.given, results)),
         device=(read.text("device") or "auto").lower(),
         backend=(read.text("backend") or "").lower() or None,

@@ -246,6 +246,7 @@ class Recorder:
             caching_allocator=hello.target.caching_allocator,
             auto_device=self._settings.device == "auto",
             device_plugin=hello.target.plugin,
+            cpu_backend=hello.target.cpu_backend,
         )
 
 

@@ -14,7 +14,7 @@ from fsdp_conformance.harness.controller import rendezvous
 from fsdp_conformance.harness.controller.fork_server import ForkServer, ForkServerError
 from fsdp_conformance.harness.controller.link import Link
 from fsdp_conformance.harness.plugin.options import Settings
-from fsdp_conformance.harness.protocol.messages.fork_server import Hello, Start
+from fsdp_conformance.harness.protocol.messages.fork_server import Hello, Library, Start
 from fsdp_conformance.harness.protocol.target import SIM
 from fsdp_conformance.harness.report.deviation_files import load_deviations
 from fsdp_conformance.harness.report.deviations import Deviation, DeviationError
@@ -45,6 +45,7 @@ class Session:
             sys_path=[str(entry) for entry in sys.path],
             share_devices=settings.share_devices,
             caching_allocator=settings.caching_allocator,
+            options=settings.options,
         )
         loopback = not (settings.launch and settings.launch.leaves_the_machine)
         server = ForkServer(start, str(invocation.dir), settings.timeout, loopback)
@@ -61,18 +62,25 @@ class Session:
     @cached_property
     @without_errors()
     def deviations(self) -> list[Deviation]:
-        """The entries that hold for this library's version on this device."""
-        hello = self.hello
-        files = [Path(each) for each in (self.settings.expect, hello.deviations) if each]
+        """The entries that hold for this library's version on this device, then those below it."""
+        own, *underlying = self.hello.libraries
         try:
-            return [
-                entry
-                for path in dict.fromkeys(each.resolve() for each in files)
-                for entry in load_deviations(path)
-                if entry.holds_for(hello.lineage, hello.implementation.version, hello.target.device)
-            ]
+            entries = self._entries(own, self.settings.expect)
+            for library in underlying:
+                entries += [each.below(library.lineage[0]) for each in self._entries(library)]
         except DeviationError as error:
             raise pytest.UsageError(inert(str(error))) from error
+        return entries
+
+    def _entries(self, library: Library, further: Path | None = None) -> list[Deviation]:
+        files = [Path(each).resolve() for each in (further, library.deviations) if each]
+        device = self.hello.target.device
+        return [
+            entry
+            for path in dict.fromkeys(files)
+            for entry in load_deviations(path)
+            if entry.holds_for(library.lineage, library.version, device, library.options)
+        ]
 
     @cached_property
     @without_errors()

@@ -49,6 +49,8 @@ class Target:
     """No two devices have the same name, even on different machines."""
     plugin: str = ""
     """The `module:Class` of a device that is not built in."""
+    cpu_backend: bool = False
+    """The world has gloo for CPU tensors, beside `backend`."""
 
     @property
     def is_real(self) -> bool:

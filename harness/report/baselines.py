@@ -55,7 +55,7 @@ def inherit(report: Report, baseline: Report) -> tuple[Report, list[Finding]]:
             return replace(case, inherited="")
         return replace(case, inherited=names.get(theirs.id, library.name))
 
-    cases, name = [*map(marked, report.cases)], f"{library.name} {library.version}"
+    cases, name = [*map(marked, report.cases)], library.title
     return replace(report, cases=cases, baseline=name), findings
 
 

@@ -77,7 +77,7 @@ def side_by_side(named: Mapping[str, Report]) -> list[str]:
     areas = sorted({case.area for case in cases}, key=lambda area: (area_order(area), area))
     rows: list[Sequence[str]] = [
         ["", *named],
-        ["library", *(f"{r.implementation.name} {r.implementation.version}" for r in reports)],
+        ["library", *(r.implementation.title for r in reports)],
         ["device", *(f"{r.environment.device} over {r.environment.backend}" for r in reports)],
         ["torch", *(r.environment.torch for r in reports)],
         ["specification", *(r.spec_version for r in reports)],

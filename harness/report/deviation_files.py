@@ -11,12 +11,13 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import msgspec
 from packaging.specifiers import SpecifierSet
 
 from fsdp_conformance.harness.report.deviations import Deviation, DeviationError
+from fsdp_conformance.harness.report.model import Whole
 from fsdp_conformance.harness.spec.scenario_features import ScenarioFeature
 from fsdp_conformance.harness.spec.status import FAULTS
 
@@ -26,9 +27,12 @@ LARGEST = 2 << 20
 _HEADER = re.compile(r"""\s*\[\[\s*["']?deviation["']?\s*\]\]""")
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
 """The parser's time and memory grow with the square of a dotted key's length."""
-_TYPES = {k: t for k, t in get_type_hints(Deviation).items() if k not in ("place", "message_place")}
+_NO_KEYS = ("place", "message_place", "options_place", "underlying")
+_TYPES = {key: kind for key, kind in get_type_hints(Deviation).items() if key not in _NO_KEYS}
 _OF_A_FINDING = ("title", "trigger", "workaround", "docs", "fixed_in")
 _TEXTS = "text in quotes, or a list of them"
+_Setting = bool | Whole | float | str
+_SOME = msgspec.Meta(min_length=1)
 _WANTED = {
     str: "text in quotes",
     int: "a whole number",
@@ -138,8 +142,8 @@ def _entry(table: dict[str, Any], path: Path, lines: Sequence[str], start: int) 
         raise DeviationError(f"{place}: an entry needs either `clause` or `case`, and not both")
     if "reason" not in values:
         raise DeviationError(f"{place}: an entry needs a `reason`")
-    if "message" in values:
-        values["message_place"] = f"{path}:{_line_of(lines, 'message', start)}"
+    for key in {"message", "options"}.intersection(values):
+        values[f"{key}_place"] = f"{path}:{_line_of(lines, key, start)}"
     values.setdefault("id", _default_id(values))
     return Deviation(place=place, **values)
 
@@ -148,6 +152,8 @@ def _value(key: str, value: Any) -> Any:
     if key not in _TYPES:
         hint = _hint(key, list(_TYPES)) or f"the keys are {', '.join(_TYPES)}"
         raise ValueError(f"unknown key `{key[:80]}`; {hint}")
+    if key == "options":
+        return _options(value)
     many = _TYPES[key] not in (str, int)
     items = value if many and isinstance(value, list) else [value]
     if key != "message":
@@ -166,6 +172,19 @@ def _value(key: str, value: Any) -> Any:
     for item in items:
         _check(key, item)
     return typed
+
+
+def _options(table: Any) -> tuple[tuple[str, tuple[str, ...]], ...]:
+    try:
+        typed = msgspec.convert(table, dict[str, _Setting | Annotated[list[_Setting], _SOME]])
+    except msgspec.ValidationError:
+        wanted = "a table such as { fsdp_version = 1 }, with a value or a list for each key"
+        raise ValueError(f"`options` must be {wanted}, not {_shown(table)}") from None
+    listed = {key: each if isinstance(each, list) else [each] for key, each in typed.items()}
+    return tuple(
+        (key.replace("-", "_"), tuple(str(value).lower() for value in values))
+        for key, values in listed.items()
+    )
 
 
 def _hint(word: str, known: Sequence[str]) -> str:

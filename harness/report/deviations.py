@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import msgspec
 from packaging.specifiers import SpecifierSet
@@ -49,9 +49,26 @@ class Deviation:
     workaround: str = ""
     docs: str = ""
     fixed_in: str = ""
+    options: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """Settings of the adapter, each with the values under which the entry holds."""
+    options_place: str = ""
+    underlying: str = ""
+    """The library whose entry it is, if that lies below the one under test. It then demands no
+    failure, since a layer may avoid the fault or never reach it."""
 
-    def holds_for(self, names: Sequence[str], version: str, device: str) -> bool:
+    def below(self, library: str) -> Deviation:
+        return replace(self, id=f"{library}/{self.id}", underlying=library)
+
+    def holds_for(
+        self,
+        names: Sequence[str],
+        version: str,
+        device: str,
+        options: Mapping[str, str] | None = None,
+    ) -> bool:
         if self.implementations and not set(names).intersection(self.implementations):
+            return False
+        if options is not None and not self._holds_under(options):
             return False
         if self.devices and device not in self.devices:
             return False
@@ -65,6 +82,14 @@ class Deviation:
                 f"{self.place}: `versions` needs the library's version, "
                 f"but the adapter's `version` is {version!r}"
             ) from None
+
+    def _holds_under(self, options: Mapping[str, str]) -> bool:
+        if unknown := [key for key, _ in self.options if key not in options]:
+            raise DeviationError(
+                f"{self.options_place}: the adapter has no option {unknown[0][:80]!r}. "
+                f"Its options: {', '.join(options) or 'none'}"
+            )
+        return all(options[key].lower() in values for key, values in self.options)
 
     def record(self) -> DeviationRecord:
         return msgspec.convert(msgspec.to_builtins(self), DeviationRecord)
@@ -111,7 +136,7 @@ def unmatched(
     absent = {*selection.uncollected(), *selection.left_out}
     clauses = {*selection.catalogue, *absent, *(clause for _, clause, _ in cases if clause)}
     stale = []
-    for entry in entries if cases else ():
+    for entry in (each for each in entries if cases and not each.underlying):
         globs = [*entry.clause, *entry.case]
         named = {g: fnmatch.filter(clauses, g.partition("[")[0]) for g in globs if "::" not in g}
         if named and not selection.catalogue:

@@ -23,6 +23,8 @@ def draft(report: Report) -> str:
         if case.status in FAULTS:
             groups.setdefault((case.clause, case.status, _pattern(case)), []).append(case)
     findings = {name: each for each in report.findings for name in each.cases}
+    library = report.implementation
+    changed = {key: library.options.get(key, "") for key in library.changed_options}
     lines = ["# Drafted from a report. Give each entry its real reason.", f"format = {FORMAT}"]
     for (clause, status, pattern), cases in groups.items():
         entry: dict[str, object] = {"case": [case.id for case in cases]}
@@ -32,6 +34,7 @@ def draft(report: Report) -> str:
         entry |= {"id": findings[cases[0].id].id} if cases[0].id in findings else {}
         entry["reason"] = f"Not yet explained: {first_cause(cases[0].message)[:200]}"
         entry |= _versions(report.implementation.version)
+        entry |= {"options": changed} if changed else {}
         entry |= {"devices": [report.environment.device], "status": status}
         entry |= {"message": pattern} if pattern else {}
         lines += ["", "[[deviation]]", *(f"{key} = {_toml(value)}" for key, value in entry.items())]
@@ -52,6 +55,8 @@ def _versions(version: str) -> dict[str, object]:
 
 
 def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{_toml(key)} = {_toml(each)}' for key, each in value.items())} }}"
     if isinstance(value, list) and len(value) > 1 and isinstance(value[0], str):
         return "[\n" + "".join(f"    {_toml(item)},\n" for item in value) + "]"
     # JSON's escapes are TOML's too, except that TOML forbids lone surrogates.

@@ -105,6 +105,7 @@ def _as_recorded(
         link=next((entry.link for entry in entries if entry.link), ""),
         docs=first.docs,
         fixed_in=first.fixed_in,
+        underlying=first.underlying,
     )
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from fsdp_conformance.harness.report import overview, summary
 from fsdp_conformance.harness.report.model import CaseRecord, Finding, Report
 from fsdp_conformance.harness.report.summary import device_words
-from fsdp_conformance.harness.report.text import CODE, visible
+from fsdp_conformance.harness.report.text import CODE, counted, visible
 from fsdp_conformance.harness.spec.clauses import Level, area_order
 from fsdp_conformance.harness.spec.profiles import Profile
 from fsdp_conformance.harness.spec.status import FAULTY, IDLE, RED, Status
@@ -66,7 +67,7 @@ def table(rows: Iterable[Sequence[str]]) -> str:
 
 def results(reports: Sequence[Report]) -> str:
     """A page of areas against implementations."""
-    names = [text(report.implementation.name) for report in reports]
+    names = [text(report.implementation.label) for report in reports]
     clauses = {case.clause for report in reports for case in report.cases if case.clause}
     areas = sorted(
         {clause.partition(".")[0] for clause in clauses}, key=lambda a: (area_order(a), a)
@@ -96,11 +97,17 @@ def findings(reports: Sequence[Report]) -> str:
         library, device = report.implementation, device_words(report.environment)
         sizes = ", ".join(map(str, report.environment.world_sizes))
         setting = f"On {device}, with torch {report.environment.torch} and world size {sizes}."
-        parts += [f"## {text(f'{library.name} {library.version}')}\n", f"{text(setting)}\n"]
+        parts += [f"## {text(library.title)}\n", f"{text(setting)}\n"]
         parts += [f"Incomplete: {text(each)}.\n" for each in report.incomplete]
-        faulty = any(case.status in FAULTY for case in report.cases)
+        below = Counter(each.underlying for each in report.findings if each.underlying)
+        parts += [
+            f"It shows {counted(count, 'finding')} of {text(name)}, not repeated here.\n"
+            for name, count in below.items()
+        ]
+        faulty = any(case.status in FAULTY for case in report.cases) and not report.findings
         none = "This report is from before findings.\n" if faulty else "None.\n"
-        parts += map(_finding, report.findings) if report.findings else [none]
+        own = [each for each in report.findings if not each.underlying]
+        parts += map(_finding, own) if own else [none]
     return "\n".join(parts)
 
 
@@ -126,7 +133,7 @@ def _link(address: str) -> str:
 def job_summary(report: Report) -> str:
     """One run, for the summary page of a GitHub Actions job."""
     library, device = report.implementation, device_words(report.environment)
-    title = f"{report.verdict} on {device}: {library.name} {library.version}"
+    title = f"{report.verdict} on {device}: {library.title}"
     counts = [[text(cell) for cell in row] for row in summary.counts(report)]
     explained = {name for finding in report.findings for name in finding.cases}
     red = [case for case in report.cases if case.status in RED and case.id not in explained]
@@ -158,7 +165,7 @@ def _setting(report: Report) -> list[str]:
     device = device_words(environment) + ", with cuda_on_sim" * library.cuda_on_sim
     sizes = ", ".join(map(str, environment.world_sizes))
     verdict = "; ".join([report.verdict, *report.incomplete])
-    cells = [library.name, library.version, verdict, device, environment.torch, sizes]
+    cells = [library.label, library.version, verdict, device, environment.torch, sizes]
     return [*map(text, cells), text(report.spec_version)]
 
 

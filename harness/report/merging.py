@@ -28,13 +28,14 @@ def _identity(report: Report) -> dict[str, object]:
     return {
         "the suite's version": report.suite_version,
         "the specification": report.spec_version,
-        "the library": f"{library.name} {library.version}",
+        "the library": library.title,
         "the adapter": library.adapter.rpartition(":")[2],  # Its path may differ by runner.
         "the capabilities": library.capabilities,
         "the reduction of gradients": library.gradient_reduction,
         "the baseline": report.baseline or "none",
         "the shims": (library.shims, library.cuda_on_sim),
         "the device": f"{environment.device} over {environment.backend}",
+        "the CPU backend": environment.cpu_backend,
         "the device's plug-in": environment.device_plugin,
         "--fsdp-sim-allocator": "caching" if environment.caching_allocator else "exact",
         "torch": environment.torch,

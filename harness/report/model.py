@@ -67,8 +67,9 @@ class CaseRecord:
         str,
         _says(
             "Of the first cause, if a rank raised or died: `mismatch`, `ill-conditioned`, "
-            "`harness`, `out-of-memory` or `other`. `too-few-devices` if none could start, and "
-            "`compiled` if the case had to look into a forward that is compiled."
+            "`harness`, `out-of-memory` or `other`. `too-few-devices` if none could start, "
+            "`compiled` if the case had to look into a forward that is compiled, and `own-loop` if "
+            "it makes single calls of a library that runs only whole loops."
         ),
     ] = ""
     avoided: Annotated[
@@ -124,6 +125,7 @@ class Environment:
     auto_device: Annotated[bool, _says("The device was left to `auto`.")] = False
     device_plugin: Annotated[str, _says("The class of a device that is not built in.")] = ""
     extended: Annotated[bool, _says("The run had the extended clauses too.")] = False
+    cpu_backend: Annotated[bool, _says("The world had gloo for CPU tensors as well.")] = False
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,7 @@ class DeviationRecord:
     workaround: str = ""
     docs: str = ""
     fixed_in: str = ""
+    underlying: Annotated[str, _says("The library below, if the entry is one of its own.")] = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,6 +174,9 @@ class Finding:
     inherited: Annotated[
         bool | None, _says("The baseline goes wrong in all its cases too. Null without one.")
     ] = None
+    underlying: Annotated[
+        str, _says("The library below the one under test, if a known deviation of that records it.")
+    ] = ""
     trigger: Annotated[
         str, _says("As recorded, or what its cases share and the passing ones lack.")
     ] = ""

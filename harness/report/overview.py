@@ -49,7 +49,7 @@ def lines(report: Report) -> list[str]:
 
 def _lines(report: Report) -> Iterator[str]:
     library, device = report.implementation, device_words(report.environment)
-    yield f"{library.name} {library.version} on {device}, specification {report.spec_version}"
+    yield f"{library.title} on {device}, specification {report.spec_version}"
     yield from ["", "Profiles", *profile_lines(report)] if report.profiles else ()
     for heading, findings in sections(report).items():
         yield from ("", heading + f", against {report.baseline}" * bool(report.baseline))

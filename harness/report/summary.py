@@ -20,7 +20,7 @@ def header(library: Implementation, environment: Environment) -> list[str]:
     sizes = ",".join(map(str, environment.world_sizes))
     sizes += f" on {environment.nodes} nodes" if environment.nodes > 1 else ""
     return [
-        f"fsdp: {library.name} {library.version}; world size {sizes}; seed {environment.seed}",
+        f"fsdp: {library.title}; world size {sizes}; seed {environment.seed}",
         f"fsdp: device {environment.device} over {environment.backend} "
         f"({environment.device_reason})",
         *(f"fsdp: {line}" for line in device_notes(environment)),
@@ -31,7 +31,8 @@ def device_notes(environment: Environment) -> list[str]:
     """How the devices were used, where that is not the plain way."""
     caching = ["sim counts bytes as CUDA's caching allocator would"] * environment.caching_allocator
     shared = _listed("shared devices", [environment.shared_devices])
-    return [*shared, *caching, *_listed("device plug-in", [environment.device_plugin])]
+    both = ["the world has gloo for CPU tensors as well"] * environment.cpu_backend
+    return [*shared, *both, *caching, *_listed("device plug-in", [environment.device_plugin])]
 
 
 def counts(report: Report) -> list[list[str]]:
@@ -111,4 +112,4 @@ def device_words(environment: Environment) -> str:
 
 def verdict_line(report: Report) -> str:
     library, where = report.implementation, device_words(report.environment)
-    return printable(f"verdict: {report.verdict} on {where}: {library.name} {library.version}")
+    return printable(f"verdict: {report.verdict} on {where}: {library.title}")

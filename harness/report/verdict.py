@@ -17,7 +17,10 @@ _UNDECIDED = {
     Status.ERROR: "ended in an error of the harness or the test",
 }
 
-_COMPILED = "could not look into a compiled forward"
+_NOT_FOR_THE_HARDWARE: dict[str, str] = {
+    ErrorKind.COMPILED: "could not look into a compiled forward",
+    ErrorKind.OWN_LOOP: "could not be asked of a library that owns its loop",
+}
 
 ENOUGH_DEVICES = 4
 
@@ -33,8 +36,8 @@ def _required(cases: Sequence[CaseRecord]) -> list[CaseRecord]:
 
 
 def _why_undecided(case: CaseRecord) -> str | None:
-    is_compiled = case.status == Status.NOT_RUN and case.error_kind == ErrorKind.COMPILED
-    return _COMPILED if is_compiled else _UNDECIDED.get(case.status)
+    special = _NOT_FOR_THE_HARDWARE.get(case.error_kind) if case.status == Status.NOT_RUN else None
+    return special or _UNDECIDED.get(case.status)
 
 
 def violations(cases: Sequence[CaseRecord]) -> list[CaseRecord]:
@@ -64,7 +67,7 @@ def gaps(
     )
     return found + [
         Gap(GapKind.UNDECIDED, f"{count} required case{'s' * (count > 1)} {what}")
-        for what in (*_UNDECIDED.values(), _COMPILED)
+        for what in (*_UNDECIDED.values(), *_NOT_FOR_THE_HARDWARE.values())
         if (count := counts[what])
     ]
 

@@ -66,13 +66,16 @@ AREAS = {
     "compile": "Sharding with `torch.compile`. A unit that was to be compiled must not run as "
     "plain Python. Where no plain function compiles, the cases are `not-run`.",
     "subclass": "Parameters that are tensor subclasses, or hold quantised weights.",
+    "loop": "Whole runs through `Adapter.fit`: a library's own loop, or its own calls for "
+    "accumulating and clipping. They are judged by the state at the end, and by what the "
+    "optimizer holds after each step.",
     "generated": "Models, options and sequences of steps that are drawn at random.",
 }
 """In the specification's order."""
 
 _DEFAULTS = {
     **dict.fromkeys(
-        ["train", "call", "module", "optim", "scale", "accumulate", "stream"],
+        ["train", "call", "module", "optim", "scale", "accumulate", "stream", "loop"],
         (Profile.TRAINING, Effect.WRONG_RESULT),
     ),
     **dict.fromkeys(["memory", "comm"], (Profile.MEMORY, Effect.WASTE)),

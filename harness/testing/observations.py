@@ -22,6 +22,7 @@ _LOADS = (
     "load_optimizer_state",
     "load_shards",
     "load_partial_state",
+    "load_whole",
 )
 
 

@@ -10,17 +10,19 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from fsdp_conformance.harness.adapter.base import Sharded
 from fsdp_conformance.harness.adapter.capabilities import (
     Capability,
 )
 from fsdp_conformance.harness.adapter.loading import load_adapter
+from fsdp_conformance.harness.adapter.loop import Loop
 from fsdp_conformance.harness.adapter.recipe import (
     OptimizerFactory,
     Options,
     Policy,
+    Precision,
     Recipe,
     SummonRequest,
     Wrapping,
@@ -42,6 +44,14 @@ def _rounded(factory: Callable[[], nn.Module], dtype: torch.dtype) -> nn.Module:
     for weight in model.parameters():
         if weight.requires_grad:
             weight.detach().copy_(weight.detach().to(dtype))
+    return model
+
+
+def _with_rounded_buffers(factory: Callable[[], nn.Module], dtype: torch.dtype) -> nn.Module:
+    model = factory()
+    for buffer in model.buffers():
+        if buffer.is_floating_point():
+            buffer.copy_(buffer.to(dtype))
     return model
 
 
@@ -87,6 +97,8 @@ class World(Refusals):
         # Weights that the library initialises or broadcasts must show a cast on their way.
         if dtype and self.rounds_weights and not (options.meta_init or options.sync_module_states):
             model = partial(_rounded, model, dtype)
+        if (bundle := self._bundle(options.precision)) and bundle.buffer:
+            model = partial(_with_rounded_buffers, model, bundle.buffer)
         return Recipe(
             model=self.seeded(model),
             units=units if isinstance(units, Policy) else tuple(units),
@@ -98,9 +110,31 @@ class World(Refusals):
             **more,
         )
 
+    def _bundle(self, precision: Precision | None) -> Precision | None:
+        """The adapter's bundle that casts more than was asked, if one takes its place."""
+        if precision is None or precision.buffer:
+            return None
+        return next(filter(precision.is_met_by, self.adapter.precision_bundles), None)
+
+    def bundled(self, recipe: Recipe) -> Recipe:
+        """The recipe as the library gets it; see `Adapter.precision_bundles`."""
+        bundle = self._bundle(recipe.options.precision)
+        return replace(recipe, options=replace(recipe.options, precision=bundle)) if bundle else recipe
+
     def shard(self, recipe: Recipe) -> Sharded:
         """`Adapter.shard`, if the adapter declares all that the recipe asks for."""
         self.require(*recipe.needs())
+        return self._hand_over(recipe, lambda given: self._keep(self.adapter.shard(given)))
+
+    def fit(self, recipe: Recipe, loop: Loop) -> dict[str, Tensor]:
+        """`Adapter.fit`, if the adapter declares all that the two ask for."""
+        self.require(*loop.needs(recipe))
+        self.observations.note(
+            {Circumstance.ACCUMULATION: loop.accumulate > 1, Circumstance.LOADING: loop.resume_from}
+        )
+        return self._hand_over(recipe, lambda given: self.adapter.fit(given, loop))
+
+    def _hand_over(self, recipe: Recipe, call: Callable[[Recipe], T]) -> T:
         calls = 0
 
         def build() -> nn.Module:
@@ -112,7 +146,7 @@ class World(Refusals):
             return model
 
         try:
-            return self._keep(self.adapter.shard(replace(recipe, model=build)))
+            return call(replace(self.bundled(recipe), model=build))
         finally:
             if calls > 1:
                 raise self._misbuilt(f"calls recipe.model() {calls} times")
@@ -206,6 +240,7 @@ class World(Refusals):
         if not probes:
             raise self._misbuilt("never calls recipe.model()")
         expected = replace(recipe, model=self.seeded(reference)) if reference else recipe
+        expected = expected if by_hand else self.bundled(expected)
         return Trial(self, expected, sharded, probes[-1], local, exact)
 
     def close(self) -> None:

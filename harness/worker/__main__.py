@@ -20,11 +20,9 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from fsdp_conformance.harness.protocol.channel import Channel
 from fsdp_conformance.harness.protocol.codec import decode, encode
-from fsdp_conformance.harness.protocol.implementation import Implementation
 from fsdp_conformance.harness.protocol.messages.base import Ready
 from fsdp_conformance.harness.protocol.messages.fork_server import (
     Collect,
-    Hello,
     Progress,
     Rejected,
     Start,
@@ -110,14 +108,14 @@ def _serve_warm(
     restart: Callable[[Restart], NoReturn],
 ) -> NoReturn:
     with without_errors():
-        from fsdp_conformance.harness.worker import forking, hardware, rank_session
+        from fsdp_conformance.harness.worker import describing, forking, hardware, rank_session
 
         threads = _thread_count()
         target, adapter = _load(channel, start, note.target if note else None)
         cuda_on_sim = bool(adapter.cuda_on_sim) and target.device == SIM
         if not note and (cuda_on_sim or target.passes_over_gpu):
             restart(Restart(start, target, cuda_on_sim))
-        channel.send(_hello(start, target, adapter, cuda_on_sim))
+        channel.send(describing.hello(start, target, adapter, cuda_on_sim))
         # Every optimizer imports this on first use, which would cost each fresh rank a second.
         import torch._dynamo  # noqa: F401
 
@@ -154,7 +152,7 @@ def _import_library(start: Start, plugin: str) -> Adapter:
 
     if plugin:  # It may register the device type that the adapter's import needs.
         load_plugin(plugin)
-    return load_adapter(start.impl)
+    return load_adapter(start.impl, start.options)
 
 
 def _load(channel: Channel, start: Start, chosen: Target | None) -> tuple[Target, Adapter]:
@@ -181,39 +179,12 @@ def _load(channel: Channel, start: Start, chosen: Target | None) -> tuple[Target
             *(start.device, start.backend, machine, build, start.sim_devices),
             share=start.share_devices,
             caching_allocator=start.caching_allocator,
+            cpu_backend=bool(adapter.cpu_backend),
         )
     except (AdapterError, DeviceError, TargetError) as error:
         channel.send(Rejected(str(error)))
         os._exit(0)
     return chosen, adapter
-
-
-def _hello(start: Start, target: Target, adapter: Adapter, cuda_on_sim: bool) -> Hello:
-    import torch
-
-    from fsdp_conformance.harness.adapter.capabilities import Capability, CapabilityKind, select
-    from fsdp_conformance.harness.worker.hardware import device_class
-
-    # A subclass of the torch adapter is not torch, so a name is not inherited.
-    own, by_class, *inherited = (vars(each).get("name") for each in (adapter, *type(adapter).mro()))
-    name = str(own or by_class or type(adapter).__name__)
-    device_type = device_class(target)(0).torch_device.type if target.plugin else target.device
-    declared = sorted(map(str, adapter.capabilities))
-    implementation = Implementation(
-        name=name,
-        version=str(adapter.version),
-        adapter=start.impl,
-        capabilities=declared,
-        undeclared=[each.value for each in Capability if each not in declared],
-        shims=[*map(str, adapter.shims(device_type))],
-        cuda_on_sim=cuda_on_sim,
-        traits=select(CapabilityKind.TRAIT, declared),
-        waivers=select(CapabilityKind.WAIVER, declared),
-        gradient_reduction=adapter.gradient_reduction,
-    )
-    lineage = [name, *(str(each) for each in inherited if each)]
-    deviations = str(adapter.deviations) if adapter.deviations else None
-    return Hello(target, implementation, str(torch.__version__), lineage, deviations)
 
 
 def _in_child(ask: Callable[[], T], kind: type[T]) -> T:

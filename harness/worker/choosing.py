@@ -51,8 +51,12 @@ def choose(
     *,
     share: bool = False,
     caching_allocator: bool = False,
+    cpu_backend: bool = False,
 ) -> Target:
     """Resolve `--fsdp-device` and `--fsdp-backend`. `build_simulator` raises `TargetError`."""
+    paired_with = None
+    if backend and ":" in backend:
+        paired_with, backend = _pair(backend)
 
     def simulated(reason: str) -> Target:
         if machine.vendor_backend:
@@ -104,6 +108,13 @@ def choose(
             f"Check the driver and the visible devices, or choose one of: {', '.join(choices)}."
         )
     target = _with_backend(target, backend or target.backend, machine)
+    if paired_with and paired_with != target.device and not target.plugin:
+        raise TargetError(
+            f"--fsdp-backend names {paired_with}, and the device is {target.device} "
+            f"({target.reason})"
+        )
+    if (cpu_backend or paired_with) and target.backend != "gloo":
+        target = replace(target, cpu_backend=True)
     if caching_allocator and target.device != SIM:
         raise TargetError(
             f"--fsdp-sim-allocator is for sim, and the device is {target.device} ({target.reason})"
@@ -111,6 +122,17 @@ def choose(
     unused = bool(count) and not target.is_real
     target = replace(target, caching_allocator=caching_allocator, passes_over_gpu=unused)
     return _shared(target) if share else target
+
+
+def _pair(text: str) -> tuple[str, str]:
+    """The device type and its backend, from torch's way to name one beside the CPU's."""
+    parts = [tuple(word.strip() for word in part.split(":")) for part in text.split(",")]
+    match [part for part in parts if part != (CPU, "gloo")]:
+        case [(device, backend)] if len(parts) == 2 and backend and device not in ("", CPU):
+            return device, backend
+    raise TargetError(
+        f"--fsdp-backend: expected a backend, or a pair such as cuda:nccl,cpu:gloo; got {text!r}"
+    )
 
 
 def _host(reason: str) -> Target:

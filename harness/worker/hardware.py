@@ -101,9 +101,12 @@ def join(target: Target, index: int, rank: int, size: int, store: Store) -> Devi
     if target.device == SIM and vendor_backend() != SIM:
         _install_simulator(target, size)
     device = registry.bind(device_class(target), index)
+    backend = target.backend
+    if target.cpu_backend:
+        backend = f"{device.torch_device.type}:{backend},cpu:gloo"
     # No `device_id`. With it, ranks outside a new group wait for an NCCL split, which the members
     # of a gloo group never join.
-    dist.init_process_group(target.backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_NEVER)
     return device
 
 

@@ -204,6 +204,7 @@ class RankSession:
             if world and after_failure:
                 world.close()
             del world
+            self._adapter.reset_library()
             if after_failure:
                 check_group(self._device.torch_device)
             self._rank.channel.send(Ready(self._initial.restore(after_failure)))

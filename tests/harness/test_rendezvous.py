@@ -17,7 +17,7 @@ from fsdp_conformance.harness.protocol.target import Target
 
 LAUNCH = Launch(0, 2, False, 2, "127.0.0.1", 0, "", True)
 LIBRARY = Implementation("mine", "1.0", "mine", [], [], [])
-HELLO = Hello(Target("sim", "simccl", ""), LIBRARY, "2.13.0", ["mine"], None)
+HELLO = Hello(Target("sim", "simccl", ""), LIBRARY, "2.13.0", [])
 
 
 def meet(other):

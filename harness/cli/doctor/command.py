@@ -18,6 +18,7 @@ from fsdp_conformance.harness.devices.registry import DeviceError
 from fsdp_conformance.harness.protocol.target import SHARE
 from fsdp_conformance.harness.report.model import CaseRecord, Report
 from fsdp_conformance.harness.report.summary import device_notes, device_words
+from fsdp_conformance.harness.signals import ErrorKind
 from fsdp_conformance.harness.spec.status import Status
 from fsdp_conformance.harness.worker.hardware import survey
 
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--fsdp-impl", metavar="NAME", help="an adapter, as for `run`; without it, only the machine"
     )
+    add("--fsdp-option", action="append", metavar="KEY=VALUE", help="as for `run`")
     add("--fsdp-world-size", type=int, default=2, metavar="N", help="default 2")
     for name in ("device", "backend", "timeout"):
         add(f"--fsdp-{name}", help="as for `run`")
@@ -74,9 +76,11 @@ def _checks(options: argparse.Namespace) -> Iterator[Check]:
             report = _run([*arguments, "-k", "not all_reduce"])
             library = report.implementation
             declared = f"{len(library.capabilities)} capabilities declared"
-            yield Check("ok", subject, f"{library.name} {library.version} loads; {declared}")
+            yield Check("ok", subject, f"{library.title} loads; {declared}")
             doubt = _doubt_about_sharding(report)
-            for check in map(_check, report.cases):
+            idle = (ErrorKind.OWN_LOOP, ErrorKind.COMPILED)
+            asked = [c for c in report.cases if not (c.undeclared or c.error_kind in idle)]
+            for check in map(_check, asked):
                 yield doubt if doubt and doubt.subject == check.subject else check
     except pytest.UsageError as error:
         yield Check("FAIL", subject, str(error))
@@ -95,6 +99,7 @@ def _try_sharing(options: argparse.Namespace, ranks: int) -> Check:
 
 
 def _all_reduce(arguments: list[str]) -> Report:
+    arguments = [each for each in arguments if not each.startswith("--fsdp-option=")]
     return _run([*arguments, f"--fsdp-impl={on_ranks.__name__}:NoLibrary", "-k", "all_reduce"])
 
 

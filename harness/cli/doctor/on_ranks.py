@@ -15,6 +15,7 @@ from fsdp_conformance.harness.adapter.recipe import Recipe
 from fsdp_conformance.harness.probes.collectives import record_collectives
 from fsdp_conformance.harness.signals import Refused
 from fsdp_conformance.harness.testing.compare import assert_close
+from fsdp_conformance.harness.testing.loop_trial import LoopTrial
 from fsdp_conformance.harness.testing.trial import Trial
 from fsdp_conformance.harness.testing.world import World
 
@@ -101,6 +102,15 @@ def test_steps(fsdp_world: World) -> None:
     Build the optimizer after sharding, with `recipe.build_optimizer`, and turn off the library's
     own clipping and scaling. If the adapter does that, the fault is the library's."""
     _trial(fsdp_world).train(2)
+
+
+def test_fit(fsdp_world: World) -> None:
+    """fit
+
+    It must take one step for each batch, with the optimizer from `recipe.build_optimizer`, and
+    return the whole state under the plain model's names."""
+    trial = LoopTrial(fsdp_world, fsdp_world.recipe(_Model, ["2"]))
+    _assert_on_cpu(trial.fit(trial.loop(trial.batches(2))))
 
 
 def test_capabilities(fsdp_world: World) -> None:

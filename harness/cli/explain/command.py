@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("factory", help="module:function or file.py:function, which returns (model, batch)")
     add("--fsdp-impl", required=True, metavar="NAME", help="the library, as for `run`")
+    add("--fsdp-option", action="append", metavar="KEY=VALUE", help="as for `run`")
     add("--fsdp-world-size", "--world-size", type=_count, default=2, metavar="N", help="default 2")
     for name in ("device", "backend", "seed"):
         add(f"--fsdp-{name}", help="as for `run`")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from msgspec import Struct
+
 from fsdp_conformance.harness.protocol.implementation import Implementation
 from fsdp_conformance.harness.protocol.messages.base import Ready, Tagged
 from fsdp_conformance.harness.protocol.target import Target
@@ -21,6 +23,8 @@ class Start(Tagged, frozen=True):
     sys_path: list[str]
     share_devices: bool
     caching_allocator: bool
+    options: dict[str, str]
+    """The adapter's."""
 
 
 class Collect(Tagged, frozen=True):
@@ -53,14 +57,23 @@ class Progress(Tagged, frozen=True):
     text: str
 
 
+class Library(Struct, frozen=True):
+    """What the conditions of known deviations are matched against."""
+
+    lineage: list[str]
+    """The adapter's name, and those of the adapters that it derives from."""
+    version: str
+    options: dict[str, str]
+    deviations: str | None
+    """The adapter's own file of them."""
+
+
 class Hello(Tagged, frozen=True):
     target: Target
     implementation: Implementation
     torch: str
-    lineage: list[str]
-    """The adapter's name, and those of the adapters that it derives from."""
-    deviations: str | None
-    """The adapter's own file of them."""
+    libraries: list[Library]
+    """The one under test, and then each that lies below it."""
 
 
 class Rejected(Tagged, frozen=True):

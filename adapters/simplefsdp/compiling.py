@@ -1,0 +1,37 @@
+"""`torch.compile`, with the pass by which the library frees parameters after forward."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._higher_order_ops.effects import has_effects
+from torch.utils import checkpoint
+
+_TOO_OLD = not hasattr(checkpoint, "_is_cacheable_effect")
+vars(checkpoint).setdefault("_is_cacheable_effect", has_effects)
+
+from torchtitan.experiments.graph_trainer.memory_policy import tag_sac_policy  # noqa: E402
+
+SHIMS = (
+    "single calls go through torch.compile with the library's default memory policy, and the "
+    "graphs run without inductor",
+    *["torch lacks _is_cacheable_effect, which that policy imports"] * _TOO_OLD,
+)
+
+
+def compiled(module: nn.Module) -> Callable[..., Any]:
+    backend = aot_autograd(fw_compiler=boxed_nop, bw_compiler=boxed_nop, partition_fn=_partition)
+    return torch.compile(module, backend=backend, dynamic=False)
+
+
+def _partition(joint: fx.GraphModule, inputs: Sequence[Any], **more: Any) -> Any:
+    """The policy tells backward's nodes by the mark that the library's own tracer gives them."""
+    for node in joint.graph.nodes:
+        node.meta["autograd_backward"] = node.meta.get("partitioner_tag") == "is_backward"
+    return min_cut_rematerialization_partition(tag_sac_policy(joint), inputs, **more)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.adapters.torch_parallel import from_each_rank
+from fsdp_conformance.harness import OptimizerFactory
+
+KEPT_APART = "ignored parameters have optimizer groups of their own, since they are no DTensors"
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -44,3 +47,19 @@ def whole(named: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
             parts = [each[name] for each in ranks]  # An empty one may have any shape.
             joined[name] = torch.cat([each for each in parts if each.numel()] or parts, dimension)
     return joined
+
+
+def kept_apart(factory: OptimizerFactory, is_plain: Callable[[Tensor], bool]) -> OptimizerFactory:
+    """An optimizer steps a group with one operator, which takes DTensors or plain tensors."""
+
+    def build(given: Iterable[Any]) -> torch.optim.Optimizer:
+        listed = list(given)
+        groups = listed if isinstance(listed[0], dict) else [{"params": listed}]
+        return factory(
+            {**group, "params": weights}
+            for group in groups
+            for plain in (False, True)
+            if (weights := [p for p in group["params"] if is_plain(p) == plain])
+        )
+
+    return build

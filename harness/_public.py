@@ -1,11 +1,16 @@
 """What `fsdp_conformance.harness` exports."""
 
-from fsdp_conformance.harness.adapter.base import (Adapter, LoopAdapter, Loss, ReductionHook, Sharded, StateKind)
-from fsdp_conformance.harness.adapter.loop import Loop
-from fsdp_conformance.harness.adapter.settings import AdapterSettings
-from fsdp_conformance.harness.testing.loop_trial import LoopTrial
+from fsdp_conformance.harness.adapter.base import (
+    Adapter,
+    LoopAdapter,
+    Loss,
+    ReductionHook,
+    Sharded,
+    StateKind,
+)
 from fsdp_conformance.harness.adapter.capabilities import Capability, Situation, Wording
 from fsdp_conformance.harness.adapter.derived_grads import GradsFromStep
+from fsdp_conformance.harness.adapter.loop import Loop
 from fsdp_conformance.harness.adapter.module import ShardedModule
 from fsdp_conformance.harness.adapter.parallelism import (
     Axis,
@@ -30,6 +35,7 @@ from fsdp_conformance.harness.adapter.recipe import (
     SummonRequest,
     Wrapping,
 )
+from fsdp_conformance.harness.adapter.settings import AdapterSettings
 from fsdp_conformance.harness.devices.base import Device, Granularity, Inventory
 from fsdp_conformance.harness.devices.generic import GenericDevice
 from fsdp_conformance.harness.probes.collectives import record_collectives
@@ -53,6 +59,7 @@ from fsdp_conformance.harness.testing.compare import (
     is_mismatch,
     precondition,
 )
+from fsdp_conformance.harness.testing.loop_trial import LoopTrial
 from fsdp_conformance.harness.testing.optimizers import adam, adamw, momentum, sgd
 from fsdp_conformance.harness.testing.testcase import TestCase
 from fsdp_conformance.harness.testing.trial import Pass, Trial, default_loss

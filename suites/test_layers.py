@@ -186,7 +186,9 @@ def test_own_checkpointing(
     """The library's own activation checkpointing must change no output, gradient or weight, and no
     name in the state, even where it finds no inner unit."""
     more: Arguments = {"strategy": strategy, "precision": precision}
-    trial = fsdp_world.trial(fsdp_world.recipe(Nested, units, activation_checkpointing=True, **more))
+    trial = fsdp_world.trial(
+        fsdp_world.recipe(Nested, units, activation_checkpointing=True, **more)
+    )
 
     train_by(trial, trial.forward)
 
@@ -226,7 +228,9 @@ def test_own_checkpointing_memory(fsdp_world: World) -> None:
 def test_whole_checkpoint(fsdp_world: World, options: Arguments, tmp_path: Path) -> None:
     """A model that has never run must resume from a whole checkpoint on disk, and go on exactly as
     the one that never stopped."""
-    resume(fsdp_world, ON_DISK, tmp_path / "saved", optimizer=adam, whole_checkpoint=True, **options)
+    resume(
+        fsdp_world, ON_DISK, tmp_path / "saved", optimizer=adam, whole_checkpoint=True, **options
+    )
 
 
 @optional("state.whole_checkpoint_alone", needs=WHOLE)

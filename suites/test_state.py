@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -193,8 +194,10 @@ def test_load(
     trial = world.trial(world.recipe(Tied, UNITS, **options))
     if steps:
         trial.train(steps)
+    # Only its buffers are rounded, and only where a bundle of precisions will cast them.
+    other = replace(world, rounds_weights=False).recipe(reseeded(world, Tied), **options).model()
 
-    assert_loads(trial, reseeded(world, Tied)().state_dict(), trial.sharded.load_state_dict)
+    assert_loads(trial, other.state_dict(), trial.sharded.load_state_dict)
 
 
 @clause("state.load_after_evaluation", Level.OPTIONAL, needs=[Capability.LOAD_STATE_DICT])

@@ -1,13 +1,17 @@
 """The written specification is the clauses' own text."""
 
+import re
 import subprocess
 import sys
+from dataclasses import fields
 from itertools import combinations, product
 from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fsdp_conformance.harness import Adapter, Options, Recipe, Sharded
+from fsdp_conformance.harness.cli import reference
 from fsdp_conformance.harness.spec.clauses import AREAS, catalogue
 from fsdp_conformance.harness.spec.combinations import cover
 from support import ROOT, run_pytest, write
@@ -18,6 +22,16 @@ def test_the_specification_is_not_stale():
     generated = subprocess.run(command, capture_output=True, check=True).stdout
     written = (ROOT / "docs/specification.md").read_bytes()
     assert written == generated, "run: fsdp-conformance spec > docs/specification.md"
+
+
+def test_the_reference_is_not_stale_and_describes_every_member():
+    page = reference.render()
+    assert (ROOT / "docs/reference.md").read_text() == page, "run: fsdp-conformance reference"
+    assert re.findall(r"^- `[^`]*`(?: \*Only with\*.*)?$", page, re.MULTILINE) == []
+    members = [each.name for kind in (Recipe, Options) for each in fields(kind)]
+    members += [name for kind in (Adapter, Sharded) for name in vars(kind) if name[0] != "_"]
+    assert [name for name in members if not re.search(rf"^- `{name}[:(]", page, re.MULTILINE)] == []
+    assert re.search(r"^- `cpu_offload: .* \*Only with\* `cpu_offload`\.$", page, re.MULTILINE)
 
 
 def test_clauses_are_distinct_and_normative():

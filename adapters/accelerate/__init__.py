@@ -33,6 +33,8 @@ _ON_FSDP1 = {
     Capability.GRADIENT_BUFFER,
 }
 _UNMATCHED = {Situation.UNMATCHED_POLICY: Wording(ValueError, "not find the transformer layer")}
+_FLAT = {Situation.UNSUITED_OPTIMIZER: Wording(ValueError, "must be a 2D matrix")}
+"""Muon is built before the shards are, so it refuses them in its first step."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,10 @@ class AccelerateAdapter(Fsdp2BasedAdapter):
     def __init__(self) -> None:
         self._fsdp1 = TorchOrigParamsAdapter() if self.settings.fsdp_version == 1 else None
         if self._fsdp1:
-            self.underlying, self.wording = self._fsdp1, self._fsdp1.wording
-        self.capabilities |= _ON_FSDP1 if self._fsdp1 else {Capability.HYBRID, Capability.CLIP_VALUE}
+            self.underlying, self.wording = self._fsdp1, {**self._fsdp1.wording, **_FLAT}
+        self.capabilities |= (
+            _ON_FSDP1 if self._fsdp1 else {Capability.HYBRID, Capability.CLIP_VALUE}
+        )
         self.wording = {**self.wording, **_UNMATCHED}
 
     def shims(self, device_type: str) -> Sequence[str]:

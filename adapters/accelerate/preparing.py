@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from accelerate.utils import GradScalerKwargs
 from torch import nn
 from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
 
+from fsdp_conformance.adapters._dtensors import KEPT_APART, kept_apart
 from fsdp_conformance.adapters.accelerate import process
 from fsdp_conformance.adapters.torch_like import STRATEGIES
 from fsdp_conformance.harness import (
@@ -25,7 +26,7 @@ from fsdp_conformance.harness import (
     Strategy,
 )
 
-_MIXED = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_MIXED: dict[object, str] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def shims(version: int) -> Sequence[str]:
         "dtypes other than those of mixed_precision are given as mixed_precision_policy",
         "under fp16 the scaler is disabled, unless a case asks for one",
         "state dicts on every rank, and loading them, are torch's calls on the prepared model",
-        *["use_orig_params=True, as `accelerate config` writes it"] * (version == 1),
+        "use_orig_params=True, as `accelerate config` writes it" if version == 1 else KEPT_APART,
     ]
 
 
@@ -53,6 +54,9 @@ def prepare(recipe: Recipe, version: int, accumulate: int) -> Prepared:
     process.begin(recipe.device)
     model, options = recipe.model(), recipe.options
     precision = options.precision or Precision()
+    listed = recipe.units if isinstance(recipe.units, tuple) else ()
+    if version == 2 and any(replace(recipe, units=()).ignores(path) for path in listed):
+        raise Refused("accelerate ignores all parameters of an ignored module, a unit's too")
     if precision.param and any(p.dtype in _MIXED and p.requires_grad for p in model.parameters()):
         raise Refused("under mixed precision accelerate gives a 16-bit model fp32 masters")
     plugin = FullyShardedDataParallelPlugin(
@@ -61,7 +65,8 @@ def prepare(recipe: Recipe, version: int, accumulate: int) -> Prepared:
         activation_checkpointing=options.activation_checkpointing,
         cpu_ram_efficient_loading=options.rank0_loading,
         state_dict_type="FULL_STATE_DICT" if recipe.whole_checkpoint else "SHARDED_STATE_DICT",
-        ignored_modules=[model.get_submodule(at).to(recipe.device) for at in recipe.ignored] or None,
+        ignored_modules=[model.get_submodule(at).to(recipe.device) for at in recipe.ignored]
+        or None,
         **_policy(model, recipe),
         **(_fsdp1(options) if version == 1 else _fsdp2(options)),
     )
@@ -74,14 +79,18 @@ def prepare(recipe: Recipe, version: int, accumulate: int) -> Prepared:
     layout = {"dp_replicate_size": replicas, "dp_shard_size": ranks // (replicas or 1)}
     accelerator = process.accelerator(
         fsdp_plugin=plugin,
-        mixed_precision=_MIXED[precision.param] if precision.param in _MIXED else "no",
+        mixed_precision=_MIXED.get(precision.param, "no"),
         gradient_accumulation_steps=accumulate,
         parallelism_config=ParallelismConfig(**layout) if replicas else None,
         kwargs_handlers=[GradScalerKwargs(**scaling)],
     )
     if not (named := list(model.named_parameters())):
         return Prepared(accelerator, accelerator.prepare(model), None, recipe)
-    optimizer = recipe.build_optimizer(named)
+    factory = recipe.optimizer
+    if version == 2 and recipe.ignored:
+        ignored = {id(p) for path in recipe.ignored for p in model.get_submodule(path).parameters()}
+        factory = kept_apart(factory, lambda weight: id(weight) in ignored)
+    optimizer = replace(recipe, optimizer=factory).build_optimizer(named)
     del named
     model, wrapper = accelerator.prepare(model, optimizer)
     return Prepared(accelerator, model, wrapper, recipe.with_optimizer(optimizer))
@@ -94,7 +103,10 @@ def _policy(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
         names = [each.__name__ for each in recipe.units.classes]
     else:
         names = [_mark(model.get_submodule(at), n) for n, at in enumerate(recipe.unit_paths())]
-    by_class = {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "transformer_cls_names_to_wrap": names}
+    by_class = {
+        "auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+        "transformer_cls_names_to_wrap": names,
+    }
     return by_class if names else {"auto_wrap_policy": "NO_WRAP"}
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -15,12 +14,17 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 
 from fsdp_conformance.harness import NotRun
 
-_AS_IMPORTED = {kind: kind._shared_state for kind in (PartialState, AcceleratorState, GradientState)}
+_AS_IMPORTED = {
+    kind: kind._shared_state for kind in (PartialState, AcceleratorState, GradientState)
+}
 
 
 def shims(device_type: str) -> Sequence[str]:
     on_sim = ["accelerate takes sim for a GPU, since it has a fixed list of device types"]
-    return ["each model gets an Accelerator with fresh singletons", *on_sim * (device_type == "sim")]
+    return [
+        "each model gets an Accelerator with fresh singletons",
+        *on_sim * (device_type == "sim"),
+    ]
 
 
 def reset() -> None:
@@ -29,16 +33,17 @@ def reset() -> None:
 
 
 def begin(device: torch.device) -> None:
-    """Before a model's plugin and Accelerator are made. Those of earlier models keep their state."""
+    """Before a model's plugin and Accelerator are made. Earlier ones keep their state."""
     if device.type == "cpu":
         raise NotRun("accelerate offers FSDP only on accelerators")
     for kind in _AS_IMPORTED:
         kind._shared_state = {}
-    os.environ["LOCAL_RANK"] = str(device.index)
     with ExitStack() as patches:
         if device.type == "sim":
             found = (dist.get_backend(), DistributedType.MULTI_GPU)
-            patches.enter_context(mock.patch.object(PartialState, "_prepare_backend", lambda *_: found))
+            patches.enter_context(
+                mock.patch.object(PartialState, "_prepare_backend", return_value=found)
+            )
         PartialState()
 
 

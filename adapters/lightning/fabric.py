@@ -19,7 +19,7 @@ CAPABILITIES = (
     *(Capability.LOCAL_PARAMETERS, Capability.KEEPS_ROOT_GATHERED, Capability.GRADIENT_BUFFER),
     *(Capability.UNIT_PARAMETER_GROUPS, Capability.PARAMETER_GROUPS, Capability.PARTLY_FROZEN),
     *(Capability.FREEZE_LATER, Capability.LATE_OPTIMIZER, Capability.REENTRANT_CHECKPOINT),
-    *(Capability.NO_SYNC, Capability.CLIP, Capability.AUTOCAST, Capability.CASTS_INPUTS),
+    *(Capability.NO_SYNC, Capability.CLIP, Capability.CASTS_INPUTS),
     *(Capability.STATE_DICT, Capability.RANK0_STATE_DICT, Capability.LOAD_STATE_DICT),
     *(Capability.OPTIMIZER_STATE, Capability.RESHARD_UNITS),
     *(Capability.MOVES_INPUTS, Capability.NO_DEFAULT_SYNC, Capability.LOW_MEMORY_START),
@@ -37,7 +37,9 @@ class FabricSharded(TorchLikeSharded):
     def __init__(self, torch_adapter: TorchLikeAdapter, recipe: Recipe) -> None:
         model = recipe.model()
         chosen = FSDPStrategy(**strategy.arguments(model, recipe))
-        self.fabric = Fabric(accelerator="cuda", strategy=chosen, precision=strategy.precision(recipe))
+        self.fabric = Fabric(
+            accelerator="cuda", strategy=chosen, precision=strategy.precision(recipe)
+        )
         if recipe.device.type == "sim":
             chosen.accelerator = self.fabric._accelerator = _OnSim()
         strategy.set_scaler(chosen.precision, recipe)

@@ -76,7 +76,9 @@ def arguments(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
         "parallel_devices": [recipe.device] * recipe.group.size(),
         "auto_wrap_policy": policy,
         "activation_checkpointing_policy": policy if options.activation_checkpointing else None,
-        "sharding_strategy": STRATEGIES.get((options.strategy, bool(options.replicas)), "FULL_SHARD"),
+        "sharding_strategy": STRATEGIES.get(
+            (options.strategy, bool(options.replicas)), "FULL_SHARD"
+        ),
         "device_mesh": hybrid_mesh(recipe) if options.replicas else None,
         "cpu_offload": options.cpu_offload,
         "mixed_precision": MixedPrecision(*dtypes) if dtypes else None,

@@ -13,7 +13,7 @@ from torchtitan.experiments.graph_trainer import simple_fsdp
 
 from fsdp_conformance.adapters._dtensors import whole
 from fsdp_conformance.adapters._meshes import hybrid_mesh
-from fsdp_conformance.adapters.simplefsdp import compiling, tracing
+from fsdp_conformance.adapters.simplefsdp import compiling, older_torch, tracing
 from fsdp_conformance.harness import (
     Adapter,
     Capability,
@@ -49,7 +49,7 @@ class SimpleFsdpAdapter(Adapter):
             *(Capability.ONLY_COMPILED, Capability.HYBRID, Capability.PARTLY_FROZEN),
             *(Capability.UNIT_PARAMETER_GROUPS, Capability.PARAMETER_GROUPS),
             *(Capability.MIXED_PRECISION, Capability.REDUCE_DTYPE),
-            *[Capability.FIT] * tracing.WORKS,
+            Capability.FIT,
         }
     )
 
@@ -58,14 +58,14 @@ class SimpleFsdpAdapter(Adapter):
             "units are ignored, since the library gathers each parameter by itself",
             "without a reduction dtype the library is given the parameters', not the masters'",
             *compiling.SHIMS,
-            *tracing.SHIMS * tracing.WORKS,
+            *tracing.SHIMS,
+            *older_torch.SHIMS,
         ]
 
     def reset_library(self) -> None:
         """It keeps each class that it has made for a module, and with it the mesh."""
-        for module in (simple_fsdp, nn):
-            for name in [name for name in vars(module) if name.startswith("SimpleFSDP")]:
-                delattr(module, name)
+        for name in [name for name in vars(simple_fsdp) if name.startswith("SimpleFSDP")]:
+            delattr(simple_fsdp, name)
 
     def shard(self, recipe: Recipe) -> SimpleFsdpSharded:
         if recipe.options.replicas:
@@ -73,7 +73,9 @@ class SimpleFsdpAdapter(Adapter):
         else:
             mesh, mode = DeviceMesh.from_group(recipe.group, recipe.device.type), "fully_shard"
         precision = recipe.options.precision or Precision()
-        policy = simple_fsdp.MixedPrecisionPolicy(precision.param, precision.reduce or precision.param)
+        policy = simple_fsdp.MixedPrecisionPolicy(
+            precision.param, precision.reduce or precision.param
+        )
         model = simple_fsdp.data_parallel(recipe.model(), mesh, mode, policy)
         return SimpleFsdpSharded(model.to(recipe.device), recipe)
 

@@ -10,18 +10,12 @@ from torch import fx, nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._higher_order_ops.effects import has_effects
-from torch.utils import checkpoint
 
-_TOO_OLD = not hasattr(checkpoint, "_is_cacheable_effect")
-vars(checkpoint).setdefault("_is_cacheable_effect", has_effects)
-
-from torchtitan.experiments.graph_trainer.memory_policy import tag_sac_policy  # noqa: E402
+from fsdp_conformance.adapters.simplefsdp.older_torch import tag_sac_policy
 
 SHIMS = (
     "single calls go through torch.compile with the library's default memory policy, and the "
     "graphs run without inductor",
-    *["torch lacks _is_cacheable_effect, which that policy imports"] * _TOO_OLD,
 )
 
 

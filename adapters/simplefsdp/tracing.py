@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import FunctionCtx
 from torchtitan.experiments.graph_trainer import common_utils, make_fx_tracer
 from torchtitan.experiments.graph_trainer.fsdp_passes import deduplicate_fsdp_unshard_chains_pass
 from torchtitan.experiments.graph_trainer.remove_noop_passes import (
@@ -19,11 +18,9 @@ from torchtitan.experiments.graph_trainer.selective_activation_remat import (
     selective_activation_remat_pass,
 )
 
-from fsdp_conformance.adapters.simplefsdp.compiling import tag_sac_policy
+from fsdp_conformance.adapters.simplefsdp.older_torch import tag_sac_policy
 from fsdp_conformance.harness import Loop
 
-WORKS = hasattr(FunctionCtx, "set_output_grad_dtype")
-"""The library calls that wherever Dynamo does not trace it. torch 2.13 lacks it."""
 SHIMS = (
     "loops go through the graph trainer's tracer and passes, without bucketing, inductor and "
     "CUDA graphs",

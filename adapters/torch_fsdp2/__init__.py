@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.adapters import torch_parallel
 from fsdp_conformance.adapters._built_in import BuiltInAdapter
+from fsdp_conformance.adapters._dtensors import KEPT_APART, kept_apart
 from fsdp_conformance.adapters.torch_fsdp2 import gradients, passes, state, tunings, units
 from fsdp_conformance.harness import (
     Adapter,
     AdapterSettings,
     Capability,
-    OptimizerFactory,
     Prefetch,
     Recipe,
     Refused,
@@ -30,6 +29,10 @@ from fsdp_conformance.harness import (
     Wording,
     Wrapping,
 )
+
+
+def _is_plain(weight: Tensor) -> bool:
+    return not isinstance(weight, DTensor)
 
 
 class Fsdp2Sharded(gradients.Gradients, passes.Passes, state.State, torch_parallel.SplitContext):
@@ -117,7 +120,7 @@ class Fsdp2Adapter(BuiltInAdapter):
     def shims(self, device_type: str) -> Sequence[str]:
         return [
             "a class policy is the usual loop over modules, since the library has no policies",
-            "ignored parameters have optimizer groups of their own, since they are no DTensors",
+            KEPT_APART,
             *state.SHIMS,
             *gradients.SHIMS,
             *units.SHIMS,
@@ -149,7 +152,7 @@ class Fsdp2Adapter(BuiltInAdapter):
 
     def manage(self, root: nn.Module, recipe: Recipe) -> Fsdp2Sharded:
         if recipe.ignored:
-            recipe = replace(recipe, optimizer=partial(_with_plain_apart, recipe.optimizer))
+            recipe = replace(recipe, optimizer=kept_apart(recipe.optimizer, _is_plain))
         sharded = Fsdp2Sharded(root, recipe)
         sharded.reshard_after_forward = self.settings.reshard_after_forward
         return sharded
@@ -178,15 +181,3 @@ class Fsdp2BasedAdapter(Adapter):
 
     def shims(self, device_type: str) -> Sequence[str]:
         return state.SHIMS[:1]
-
-
-def _with_plain_apart(factory: OptimizerFactory, given: Iterable[Any]) -> torch.optim.Optimizer:
-    """An optimizer steps a group with one operator, which takes DTensors or plain tensors."""
-    listed = list(given)
-    groups = listed if isinstance(listed[0], dict) else [{"params": listed}]
-    return factory(
-        {**group, "params": weights}
-        for group in groups
-        for sharded in (True, False)
-        if (weights := [p for p in group["params"] if isinstance(p, DTensor) == sharded])
-    )

@@ -13,12 +13,17 @@ class Axis(StrEnum):
     """The dimensions that the mesh of a divided model may have, the outermost first."""
 
     PIPELINE = "pipeline"
+    """Its ranks have different stages."""
     REPLICATE = "replicate"
     """It has `Options.replicas` ranks, if those are asked for."""
     SHARD = "shard"
+    """Its ranks have different shards."""
     EXPERT = "expert"
+    """Its ranks have different experts."""
     CONTEXT = "context"
+    """Its ranks have different positions of a sequence."""
     TENSOR = "tensor"
+    """Its ranks have different parts of the split layers."""
 
 
 class Split(StrEnum):
@@ -38,6 +43,8 @@ class Split(StrEnum):
 
 @dataclass(frozen=True)
 class TensorParallel:
+    """The layers to split along `Axis.TENSOR`."""
+
     splits: Mapping[str, Split]
     """By the modules' paths."""
     sequence: bool = False
@@ -62,6 +69,7 @@ class Schedule(StrEnum):
 
     @property
     def interleaves(self) -> bool:
+        """Whether a rank has several stages."""
         return self in (Schedule.INTERLEAVED, Schedule.ZERO_BUBBLE)
 
 
@@ -70,7 +78,9 @@ class Pipeline:
     """Each stage is sharded as a root of its own, with the listed units that lie in it."""
 
     schedule: Schedule
+    """The order of the passes."""
     microbatches: int
+    """The equal parts into which a batch is cut."""
 
     def needs(self) -> set[Capability]:
         several = [Capability.INTERLEAVED_STAGES] * self.schedule.interleaves

@@ -35,6 +35,7 @@ class SizePolicy:
     A library may ask for more than that number, and may count the units inside too."""
 
     min_params: int
+    """Elements."""
     capability: ClassVar = Capability.SIZE_POLICY
 
 
@@ -43,6 +44,7 @@ class ClassPolicy:
     """Every instance of one of `classes` is a unit."""
 
     classes: tuple[type[nn.Module], ...]
+    """Their subclasses count too."""
     capability: ClassVar = Capability.CLASS_POLICY
 
 
@@ -217,7 +219,8 @@ class Recipe:
     device: torch.device
     """Where this rank computes."""
     group: ProcessGroup
-    """The data-parallel ranks, which train the model together on different batches."""
+    """The data-parallel ranks, which train the model together on different batches. They are the
+    whole world, unless the adapter declares `subgroup`."""
     mesh: DeviceMesh | None = None
     """A mesh with named dimensions, in which `group` lies. Ranks that have the same place in
     their groups get the same batches."""
@@ -230,7 +233,8 @@ class Recipe:
     unit_groups: Mapping[str, ProcessGroup] = field(default_factory=dict)
     """Listed units that are sharded over another group than `group`."""
     parameter_groups: tuple[ParameterGroup, ...] = ()
-    """Parameters with optimizer settings of their own. `build_optimizer` applies them."""
+    """Parameters with optimizer settings of their own. `build_optimizer` applies them. Whole units
+    need `unit_parameter_groups`, and others `parameter_groups`."""
     initialise: Callable[[nn.Module], None] | None = None
     """With `meta_init`: fills one module's own tensors, in place of its `reset_parameters`."""
     rank0_state: bool = False

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import pytest
 
-from fsdp_conformance.harness.cli import first_look, fuzz, new_adapter, reports
+from fsdp_conformance.harness.cli import first_look, fuzz, new_adapter, reference, reports
 from fsdp_conformance.harness.cli.doctor import command as doctor
 from fsdp_conformance.harness.cli.explain import command as explain
 from fsdp_conformance.harness.devices.registry import DeviceError
@@ -39,6 +39,9 @@ def _parser() -> argparse.ArgumentParser:
     spec = commands.add_parser("spec", help="print the specification as Markdown")
     spec.add_argument("--fsdp-spec", choices=VERSIONS, default=LATEST, help="its version")
     spec.set_defaults(command=lambda given: reports.show(specification.render(given.fsdp_spec)))
+
+    page = commands.add_parser("reference", help="print the adapter's interface as Markdown")
+    page.set_defaults(command=lambda _: reports.show(reference.render()))
 
     for name, text, add_arguments, command in (
         ("new-adapter", "write a starting adapter", new_adapter.add_arguments, new_adapter.write),

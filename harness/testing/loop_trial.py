@@ -63,7 +63,9 @@ class LoopTrial:
 
         `probe` builds the library's optimizer in the recipe's place, to watch it."""
         __tracebackhide__ = True
-        state = self._world.fit(replace(self.recipe, optimizer=probe or self.recipe.optimizer), loop)
+        state = self._world.fit(
+            replace(self.recipe, optimizer=probe or self.recipe.optimizer), loop
+        )
         for number, batch in enumerate(loop.batches, 1):
             losses = [loop.loss(side.model(*side.place(batch))) for side in self._sides()]
             self._plain.backward_reference([each / loop.accumulate for each in losses])

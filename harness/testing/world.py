@@ -119,7 +119,9 @@ class World(Refusals):
     def bundled(self, recipe: Recipe) -> Recipe:
         """The recipe as the library gets it; see `Adapter.precision_bundles`."""
         bundle = self._bundle(recipe.options.precision)
-        return replace(recipe, options=replace(recipe.options, precision=bundle)) if bundle else recipe
+        return (
+            replace(recipe, options=replace(recipe.options, precision=bundle)) if bundle else recipe
+        )
 
     def shard(self, recipe: Recipe) -> Sharded:
         """`Adapter.shard`, if the adapter declares all that the recipe asks for."""

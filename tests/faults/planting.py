@@ -1,4 +1,4 @@
-"""The catalogue of quiet faults in torch's FSDP and in the example, and the tools to plant them.
+"""The catalogue of quiet faults in sharding libraries, and the tools to plant them.
 
 To add faults, write a file `planted_<area>.py` beside this one. In it, each function under
 `caught_by` is a fault: it takes a `Patcher`, and its docstring says what goes wrong.
@@ -34,7 +34,7 @@ class Aim:
 
 
 _aims = []
-_LIBRARIES = ("torch.distributed.fsdp", "torch.distributed.checkpoint", "tinyfsdp")
+_LIBRARIES = ("torch.distributed.fsdp", "torch.distributed.checkpoint", "tinyfsdp", "accelerate")
 
 
 def caught_by(clause, case, message, impl="torch"):

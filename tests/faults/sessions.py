@@ -8,16 +8,18 @@ from support import SUITE, run_pytest
 
 HERE = Path(__file__).resolve().parent
 CLASSES = {
-    "torch": "FaultyTorch",
-    "torch-orig-params": "FaultyOrigParams",
-    "torch-fsdp2": "FaultyFsdp2",
-    "tinyfsdp": "FaultyTiny",
+    "torch": "faulty_torch.py:FaultyTorch",
+    "torch-orig-params": "faulty_torch.py:FaultyOrigParams",
+    "torch-fsdp2": "faulty_torch.py:FaultyFsdp2",
+    "tinyfsdp": "faulty_torch.py:FaultyTiny",
+    "accelerate": "faulty_accelerate.py:FaultyAccelerate",
+    "lightning": "faulty_lightning.py:FaultyFabric",
 }
 
 
 def _run(directory, impl, *args, **env):
     path = os.pathsep.join([str(HERE), *filter(None, [os.environ.get("PYTHONPATH")])])
-    adapter = f"--fsdp-impl={HERE / 'faulty_torch.py'}:{CLASSES[impl]}"
+    adapter = f"--fsdp-impl={HERE / CLASSES[impl]}"
     env |= {"PYTHONPATH": path, "FSDP_FAULT_IMPL": impl}
     return run_pytest(directory, *args, adapter, "--fsdp-device=sim", "--fsdp-no-confirm", env=env)
 

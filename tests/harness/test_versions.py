@@ -41,7 +41,8 @@ def test_a_report_is_judged_by_its_own_version(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("release", "cases", "later"), [("0.2.0", 1160, "0.2.1"), ("0.2.1", 1725, "0.2.2")]
+    ("release", "cases", "later"),
+    [("0.2.0", 1160, "0.2.1"), ("0.2.1", 1725, "0.2.2"), ("0.2.2", 1866, "0.2.3")],
 )
 def test_a_report_needs_only_the_clauses_that_its_release_had(tmp_path, release, cases, later):
     stored = Path(__file__).with_name("stored") / f"release-{release}.json.gz"

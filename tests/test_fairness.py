@@ -61,6 +61,8 @@ LIBRARIES = """
             with warnings.catch_warnings(action="ignore"):
                 return super().wrap(module, wrapping)
 """
+AVOIDED = {"Sums": {("parallel.experts_one_shard", "unexpected-pass")}}
+"""The known deviations that these libraries inherit, and do not have."""
 
 
 def failing(folder, adapter, clauses, *args):
@@ -69,9 +71,9 @@ def failing(folder, adapter, clauses, *args):
     chosen = f"--fsdp-clause={clauses}"
     run = run_pytest(folder, *SUITE, impl, chosen, "--fsdp-no-confirm", *args, timeout=3600)
     assert run.code in (0, 1), run.output
-    # These libraries inherit deviations, and need not have each fault.
-    good = ("passed", "unsupported", "known-deviation", "unexpected-pass")
-    return {case["clause"] for case in run.cases.values() if case["status"] not in good}
+    good = ("passed", "unsupported", "known-deviation")
+    found = {(c["clause"], c["status"]) for c in run.cases.values() if c["status"] not in good}
+    return {clause for clause, _ in found - AVOIDED.get(adapter, set())}
 
 
 def test_a_library_may_sum_gradients_but_must_do_as_it_says(tmp_path):

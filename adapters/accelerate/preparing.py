@@ -131,7 +131,7 @@ def _fsdp1(options: Options) -> dict[str, Any]:
         "backward_prefetch": "NO_PREFETCH" if options.prefetch == Prefetch.OFF else "BACKWARD_PRE",
         "forward_prefetch": options.prefetch == Prefetch.FORWARD,
     }
-    if (asked := options.precision) and asked != Precision(*[asked.param] * 3):
+    if (asked := options.precision) and asked != Precision(asked.param, asked.param, asked.param):
         policy = MixedPrecision(asked.param, asked.reduce, asked.buffer)
         arguments["mixed_precision_policy"] = policy
     return arguments

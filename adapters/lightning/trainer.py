@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -54,7 +55,8 @@ def fit(torch_adapter: TorchLikeAdapter, recipe: Recipe, loop: Loop) -> dict[str
     )
     strategy.set_scaler(trainer.precision_plugin, recipe)
     resumed = loop.resume_from and loop.resume_from / strategy.CHECKPOINT
-    batches = torch.utils.data.DataLoader(list(loop.batches), batch_size=None)
+    data: Any = list(loop.batches)
+    batches = torch.utils.data.DataLoader(data, batch_size=None)
     trainer.fit(_Task(model, recipe, loop), batches, ckpt_path=resumed)
     if loop.save_to:
         trainer.save_checkpoint(loop.save_to / strategy.CHECKPOINT)

@@ -35,7 +35,10 @@ _INTRODUCTION = """\
 the adapter declares them, such a method is never called and such a field keeps its default.
 *Collective* means that all ranks make the call together.
 """
-_METHODS = {base.Adapter: base.ADAPTER_METHODS, base.Sharded: base.SHARDED_METHODS}
+_METHODS: Mapping[type, Mapping[Capability, tuple[str, ...]]] = {
+    base.Adapter: base.ADAPTER_METHODS,
+    base.Sharded: base.SHARDED_METHODS,
+}
 _FOR_THE_HARNESS = ("needs", "is_met_by", "matches", "capability", "__post_init__")
 
 
@@ -123,8 +126,8 @@ def _capabilities(cls: type, tree: ast.ClassDef) -> Mapping[str, list[Capability
         for key, condition in zip(table.keys, table.values, strict=True):
             match key:
                 case ast.Attribute(value=ast.Name(id="Capability"), attr=member):
-                    if name := next(_fields_in(condition), None):
-                        found[name].append(Capability[member])
+                    if field := next(_fields_in(condition), None):
+                        found[field].append(Capability[member])
     found.pop("group", None)  # Every recipe has one.
     return found
 

@@ -178,7 +178,16 @@ class Footprint:
         working = when in _WORKING
         spare = self.sizes.spare(working) + self._workspace * working
         held = [readings[when] for readings in self._readings]
-        assert_within(self.sizes, when, held, layer, spare, self._depths)
+        try:
+            assert_within(self.sizes, when, held, layer, spare, self._depths)
+        except AssertionError as error:
+            added = (held[1] - held[0]) / (self._depths[1] - self._depths[0])
+            one_share_more = layer < added <= layer + self.sizes.share
+            if one_share_more and not (self.gradient_buffer or when in _WITH_GRADIENTS):
+                error.add_note(
+                    "If that share is a lasting one of gradients, declare gradient_buffer."
+                )
+            raise
 
     def assert_sharded_training(self, trainable: float = 1) -> None:
         """The bounds of full sharding under SGD, where this part of the layers is trainable."""

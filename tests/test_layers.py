@@ -1,5 +1,7 @@
 """What the interface has for libraries that lie over FSDP, or own their loop."""
 
+import re
+
 import pytest
 
 from fsdp_conformance.harness.protocol.target import TargetError
@@ -108,3 +110,11 @@ def test_the_doctor_tries_a_loop_and_passes_settings_on(tmp_path, arguments):
     assert done.returncode == 0, done.stdout
     assert "fit" in done.stdout
     assert arguments[-1] in done.stdout.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_the_doctor_notices_a_model_that_is_kept(tmp_path):
+    write(tmp_path, mine=OVER_FSDP2.replace("MODELS.clear()", "pass"))
+    done = command(tmp_path, "doctor", "--fsdp-device=sim", "--fsdp-impl=mine.py:Mine")
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"note release: \d+ bytes stay.*reset_library", done.stdout, re.DOTALL)

@@ -20,7 +20,7 @@ class ShardedModule(Sharded):
     """Set it where `Options.loss_scale` asks for one."""
 
     def __init__(self, module: nn.Module, recipe: Recipe) -> None:
-        """Builds the optimizer from the module's parameters."""
+        """Keeps both as attributes, and builds the optimizer from the module's parameters."""
         self.module = module
         self.recipe = recipe
         self.rebuild_optimizer()

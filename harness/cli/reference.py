@@ -15,9 +15,10 @@ from fsdp_conformance.harness.adapter.derived_grads import GradsFromStep
 from fsdp_conformance.harness.adapter.loop import Loop
 from fsdp_conformance.harness.adapter.module import ShardedModule
 from fsdp_conformance.harness.adapter.settings import AdapterSettings
+from fsdp_conformance.harness.signals import NotRun, Refused
 
 CLASSES: tuple[type, ...] = (
-    *(base.Adapter, base.LoopAdapter, AdapterSettings, Wording),
+    *(base.Adapter, base.LoopAdapter, AdapterSettings, Wording, Refused, NotRun),
     *(base.Sharded, ShardedModule, GradsFromStep),
     *(recipe.Recipe, recipe.Options, recipe.Strategy, recipe.Prefetch, recipe.Precision),
     *(recipe.SizePolicy, recipe.ClassPolicy, recipe.AlwaysPolicy, recipe.ParameterGroup),
@@ -29,7 +30,9 @@ _INTRODUCTION = """\
 # Reference for adapters
 
 `fsdp-conformance reference` wrote this page from the source. Import every name from
-`fsdp_conformance.harness`. [Writing an adapter](adapters.md) is the guide.
+`fsdp_conformance.harness`. [Writing an adapter](adapters.md) is the guide. The specification lists
+the members of [`Capability`](specification.md#capabilities) and
+[`Situation`](specification.md#situations) in lower case: `no_sync` is `Capability.NO_SYNC`.
 
 *Only with* names the [capabilities](specification.md#capabilities) that a member belongs to. Unless
 the adapter declares them, such a method is never called and such a field keeps its default.

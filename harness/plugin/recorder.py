@@ -37,6 +37,7 @@ from fsdp_conformance.harness.report.text import inert, printable
 from fsdp_conformance.harness.spec.clauses import Level
 from fsdp_conformance.harness.spec.status import FAULTS, IDLE, GapKind, Status, Verdict
 
+_MANY_REPLACEMENTS = 20
 _WORDS = {
     Status.CRASHED: ("failed", "C"),
     Status.HUNG: ("failed", "H"),
@@ -127,6 +128,8 @@ class Recorder:
             f"ranks were replaced after {len(cases)} cases, such as {cases[0]}: {reason}"
             for reason, cases in self._replacements.items()
         ]
+        if sum(map(len, self._replacements.values())) >= _MANY_REPLACEMENTS:
+            self._notes.append("to keep them, clean up in Sharded.close or Adapter.reset_library")
         self._notes += [f"ranks were started {self._starts} times"] * (self._starts > 1)
         target = self._session.hello.target
         if target.passes_over_gpu and self._settings.device == "auto":  # -q hides the header.

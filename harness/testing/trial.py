@@ -327,7 +327,14 @@ class Trial:
         for name, grad in self._unscaled(found).items():
             if name in reference or name not in state:
                 actual[name] = grad
-        self._compare(actual, reference, allowed, "gradients")
+        try:
+            self._compare(actual, reference, allowed, "gradients")
+        except AssertionError as error:
+            if absent := [
+                name for name in reference if name not in found and reference[name].any()
+            ]:
+                error.add_note(f"There is no gradient at all for {', '.join(absent[:4])}.")
+            raise
 
     def _gradient_scales(self) -> dict[str, float]:
         scales = self.reference.terms

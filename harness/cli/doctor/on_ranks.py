@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import time
 from collections.abc import Mapping
 
 import pytest
@@ -13,6 +15,7 @@ from fsdp_conformance.harness.adapter.base import SHARDED_METHODS, Adapter, Shar
 from fsdp_conformance.harness.adapter.capabilities import IN_PASS, REFUSALS, Capability
 from fsdp_conformance.harness.adapter.recipe import Recipe
 from fsdp_conformance.harness.probes.collectives import record_collectives
+from fsdp_conformance.harness.probes.memory import Meter
 from fsdp_conformance.harness.signals import Refused
 from fsdp_conformance.harness.testing.compare import assert_close
 from fsdp_conformance.harness.testing.loop_trial import LoopTrial
@@ -78,7 +81,8 @@ def test_full_state(fsdp_world: World) -> None:
 def test_forward(fsdp_world: World) -> None:
     """forward
 
-    It must give what the plain model gives. Its inputs are on `recipe.device`."""
+    It must give what the plain model gives. Its inputs are on `recipe.device`.
+    If the library calls torch.cuda and there is no GPU, set `cuda_on_sim = True` on the adapter."""
     _trial(fsdp_world).forward()
 
 
@@ -102,6 +106,27 @@ def test_steps(fsdp_world: World) -> None:
     Build the optimizer after sharding, with `recipe.build_optimizer`, and turn off the library's
     own clipping and scaling. If the adapter does that, the fault is the library's."""
     _trial(fsdp_world).train(2)
+
+
+def test_release(fsdp_world: World) -> None:
+    """release
+
+    Each case would cost fresh ranks. Undo what keeps the model alive, such as the library's hooks
+    or caches, in `Sharded.close` or `Adapter.reset_library`."""
+    world = fsdp_world
+    if not world.hardware.is_accelerator:
+        return
+    meter = Meter(world.device)
+    _trial(world).train(1)
+    world.close()
+    world.adapter.reset_library()
+    for _ in range(20):  # Autograd's thread lets go of the last graph a little later.
+        gc.collect()
+        if not (held := meter.held()):
+            break
+        time.sleep(0.01)
+    if left := max(world.gather(held)):
+        pytest.skip(f"{left} bytes stay on the device after a model is dropped")
 
 
 def test_fit(fsdp_world: World) -> None:

@@ -45,15 +45,23 @@ class StepProbe:
                     if isinstance(value, Tensor):
                         self._held.setdefault(kind, {})[id(weight)] = _local(value)
 
-    def take(self) -> dict[str, Tensor]:
-        """One vector each for "weight", "grad" and the keys of the optimizer's state."""
+    def _take_parts(self) -> dict[str, dict[int, Tensor]]:
         held, self._held = self._held, {}
         assert held, "the optimizer from the recipe's factory was not stepped"
-        return {kind: torch.cat(list(parts.values())) for kind, parts in held.items()}
+        return held
+
+    def take(self) -> dict[str, Tensor]:
+        """One vector each for "weight", "grad" and the keys of the optimizer's state."""
+        return {kind: torch.cat(list(parts.values())) for kind, parts in self._take_parts().items()}
 
     def take_elementwise(self) -> dict[str, Tensor]:
-        """The same, without the count of steps."""
-        return {kind: values for kind, values in self.take().items() if kind != "step"}
+        """The same without the count of steps, and not joined, which would hide a narrow dtype."""
+        return {
+            f"{kind} of tensor {number}": part
+            for kind, parts in self._take_parts().items()
+            if kind != "step"
+            for number, part in enumerate(parts.values())
+        }
 
 
 class EarlyState:

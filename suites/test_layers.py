@@ -49,7 +49,7 @@ from fsdp_conformance.suites._saving import (
     trained,
 )
 from fsdp_conformance.suites._stepping import StepProbe
-from fsdp_conformance.suites._training import rounded, train_by
+from fsdp_conformance.suites._training import rounded, rounds_masters, train_by
 from fsdp_conformance.suites._units import may_refuse_policy
 
 BF16 = torch.bfloat16
@@ -136,6 +136,7 @@ def test_from_rank0(
     """Where only rank 0 has loaded the model, every rank must start from exactly its parameters and
     saved buffers, keep its own unsaved buffers, and train as if it had loaded the model too."""
     world = fsdp_world
+    world.rounds_weights = bool(precision) and rounds_masters(world, precision=precision)
     whole = world.recipe(Nested, units, precision=precision, cpu_offload=offload)
     build = partial(loaded_once, world, Nested)
     recipe = world.recipe(

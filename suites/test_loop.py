@@ -151,8 +151,9 @@ def last_step(world: World, depth: int, optimizer: OptimizerFactory, **more: Any
     batch = (torch.ones(1, width, device=world.device, dtype=precision.param),)
     meter = Meter(world.device)
     world.fit(recipe, Loop(batches=[batch] * 3, loss=total))
-    assert len(readings) == 3, f"three batches led to {len(readings)} steps of the optimizer"
-    return [readings[-1][0], readings[-1][1] - meter.workspace]
+    assert len(readings) >= 3, f"three batches led to {len(readings)} steps of the optimizer"
+    last = readings[-(len(readings) // 3) :]  # A library may step its groups one by one.
+    return [last[-1][0], max(peak for _, peak in last) - meter.workspace]
 
 
 @fitting("loop.memory", effect=Effect.WASTE)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from fsdp_conformance.harness.report import baselines, markdown
 from fsdp_conformance.harness.report.model import Report
-from fsdp_conformance.harness.spec.status import RED, GapKind
+from fsdp_conformance.harness.signals import ErrorKind
+from fsdp_conformance.harness.spec.status import RED, UNDECIDED, GapKind
 from support import ROOT
 
 NAMES = (
@@ -21,8 +22,16 @@ NAMES = (
     "fairscale",
     "deepspeed",
     "megatron",
+    "accelerate",
+    "accelerate-fsdp1",
+    "lightning",
+    "lightning-trainer",
+    "simplefsdp",
     "tinyfsdp",
 )
+CONFIGURED = {"accelerate (fsdp_version=1)": "accelerate-fsdp1"}
+OF_THE_LIBRARY = {GapKind.REFUSED, GapKind.UNDECIDED}
+UNASKABLE = {ErrorKind.OWN_LOOP, ErrorKind.COMPILED}
 FOLDERS = re.compile(r"(?<![\w:/.])/[\w.+-][\w./+-]*/")
 """Those of absolute paths, which tell of the machine."""
 
@@ -34,8 +43,9 @@ def pages():
 
 def ship(path):
     report = Report.read(path)
-    name = report.implementation.name
-    whole = all(gap.kind == GapKind.REFUSED for gap in report.gaps)
+    name = CONFIGURED.get(label := report.implementation.label, label)
+    unrun = {case.error_kind for case in report.cases if case.status in UNDECIDED}
+    whole = unrun <= UNASKABLE and all(gap.kind in OF_THE_LIBRARY for gap in report.gaps)
     if name not in NAMES or not whole or any(case.status in RED for case in report.cases):
         sys.exit(f"{path} is no whole and green run of a built-in adapter")
     text = FOLDERS.sub("", replace(report, runs=[]).as_json())

@@ -3,9 +3,15 @@
 import re
 
 import pytest
+import torch
 
 from fsdp_conformance.harness.protocol.target import TargetError
 from fsdp_conformance.harness.worker.choosing import Machine, choose
+from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Adapter
+from fsdp_conformance.harness import adam
+from fsdp_conformance.harness.adapter.loading import AdapterError, load_adapter
+from fsdp_conformance.suites._checks import assert_dtype
+from fsdp_conformance.suites._stepping import StepProbe
 from support import SUITE, command, run_pytest, write
 
 OVER_FSDP2 = """
@@ -118,3 +124,36 @@ def test_the_doctor_notices_a_model_that_is_kept(tmp_path):
     done = command(tmp_path, "doctor", "--fsdp-device=sim", "--fsdp-impl=mine.py:Mine")
     assert done.returncode == 0, done.stdout
     assert re.search(r"note release: \d+ bytes stay.*reset_library", done.stdout, re.DOTALL)
+
+
+def test_a_loop_adapter_must_declare_its_loop(tmp_path):
+    write(
+        tmp_path,
+        silent="""
+            from fsdp_conformance.harness import LoopAdapter
+
+            class Silent(LoopAdapter):
+                def fit(self, recipe, loop):
+                    return {}
+        """,
+    )
+    with pytest.raises(AdapterError, match=r"must include Capability\.FIT"):
+        load_adapter(f"{tmp_path}/silent.py:Silent")
+
+
+def test_a_subclass_of_fsdp2_may_have_settings_of_its_own():
+    class Older(Fsdp2Adapter):
+        settings = ("mine",)
+
+    assert Older().capabilities == Fsdp2Adapter().capabilities
+
+
+def test_one_narrow_moment_among_wide_ones_is_seen():
+    probe = StepProbe(adam)
+    weights = [torch.ones(2, dtype=each, requires_grad=True) for each in (torch.float, torch.half)]
+    optimizer = probe(weights)
+    sum(each.sum() for each in weights).backward()
+    optimizer.step()
+
+    with pytest.raises(AssertionError, match=r"tensor 1 is torch\.float16"):
+        assert_dtype(probe.take_elementwise(), torch.float32, "what the optimizer steps")

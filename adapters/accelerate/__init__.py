@@ -55,6 +55,7 @@ class AccelerateAdapter(Fsdp2BasedAdapter):
         self._fsdp1 = TorchOrigParamsAdapter() if self.settings.fsdp_version == 1 else None
         if self._fsdp1:
             self.underlying, self.wording = self._fsdp1, {**self._fsdp1.wording, **_FLAT}
+            self.precision_bundles = preparing.FSDP1_BUNDLES
         self.capabilities |= (
             _ON_FSDP1 if self._fsdp1 else {Capability.HYBRID, Capability.CLIP_VALUE}
         )

@@ -27,6 +27,7 @@ from fsdp_conformance.harness import (
 )
 
 _MIXED: dict[object, str] = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+FSDP1_BUNDLES = tuple(Precision(each, each, each) for each in (torch.float16, torch.bfloat16))
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ def shims(version: int) -> Sequence[str]:
     return [
         "listed units get subclasses of their own, since accelerate names units by class",
         "dtypes other than those of mixed_precision are given as mixed_precision_policy",
+        "the world always has gloo, which accelerate adds only for offload and whole checkpoints",
         "under fp16 the scaler is disabled, unless a case asks for one",
         "state dicts on every rank, and loading them, are torch's calls on the prepared model",
         "use_orig_params=True, as `accelerate config` writes it" if version == 1 else KEPT_APART,

@@ -11,7 +11,6 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from torch import nn
 from torch.distributed.fsdp import MixedPrecision
-from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.distributed.fsdp.wrap import CustomPolicy
 
 from fsdp_conformance.adapters._meshes import hybrid_mesh
@@ -36,7 +35,7 @@ def shims(device_type: str) -> Sequence[str]:
     return [
         "the cluster environment reports the ranks that are already running",
         "dtypes other than those of `precision` are given as the strategy's mixed_precision",
-        "under 16-mixed the scaler is replaced, to disable it or to set its first scale",
+        "under 16-mixed the scaler is dropped, or built again with the first scale of the case",
         *["CUDAAccelerator's check of the device type is left out"] * (device_type == "sim"),
     ]
 
@@ -110,4 +109,4 @@ def set_scaler(plugin: Any, recipe: Recipe) -> None:
     """`FSDPPrecision` takes a scaler as an argument, and then raises."""
     if plugin.scaler:
         scale = recipe.options.loss_scale
-        plugin.scaler = ShardedGradScaler(recipe.device.type, scale) if scale else None
+        plugin.scaler = type(plugin.scaler)(recipe.device.type, scale) if scale else None

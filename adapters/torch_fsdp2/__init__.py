@@ -114,7 +114,8 @@ class Fsdp2Adapter(BuiltInAdapter):
 
     def _usual(self) -> dict[str, bool]:
         """The arguments of `fully_shard` that the settings stand for."""
-        chosen = self.settings.reshard_after_forward
+        # A subclass may have settings of its own in their place.
+        chosen = getattr(self.settings, "reshard_after_forward", None)
         return {} if chosen is None else {"reshard_after_forward": chosen}
 
     def shims(self, device_type: str) -> Sequence[str]:
@@ -154,7 +155,7 @@ class Fsdp2Adapter(BuiltInAdapter):
         if recipe.ignored:
             recipe = replace(recipe, optimizer=kept_apart(recipe.optimizer, _is_plain))
         sharded = Fsdp2Sharded(root, recipe)
-        sharded.reshard_after_forward = self.settings.reshard_after_forward
+        sharded.reshard_after_forward = self._usual().get("reshard_after_forward")
         return sharded
 
 

@@ -19,6 +19,7 @@ from fsdp_conformance.harness.adapter.base import (
     ADAPTER_METHODS,
     SHARDED_METHODS,
     Adapter,
+    LoopAdapter,
     Sharded,
 )
 from fsdp_conformance.harness.adapter.capabilities import Capability
@@ -147,6 +148,11 @@ def _check_capabilities(adapter: Adapter) -> None:
         raise AdapterError(
             f"{type(adapter).__name__} declares the unknown capability {unknown[0]!r}. "
             f"Known ones: {', '.join(Capability)}."
+        )
+    if isinstance(adapter, LoopAdapter) and Capability.FIT not in adapter.capabilities:
+        raise AdapterError(
+            f"{type(adapter).__name__} is a LoopAdapter, so its capabilities must include "
+            "Capability.FIT. Otherwise no case would call it."
         )
     _require_capability_methods(adapter, type(adapter), Adapter, ADAPTER_METHODS)
     # What shard() returns is known only when it runs. The most derived Sharded class beside the

@@ -40,5 +40,7 @@ class Loop:
             Capability.CLIP_VALUE: self.max_value,
             Capability.SHARDED_CHECKPOINT: (self.resume_from or self.save_to)
             and not recipe.whole_checkpoint,
+            Capability.WHOLE_CHECKPOINT: (self.resume_from or self.save_to)
+            and recipe.whole_checkpoint,
         }
         return {each for each, asked in wanted.items() if asked} | recipe.needs()

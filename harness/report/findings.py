@@ -37,6 +37,8 @@ def findings_of(report: Report, inherited: Iterable[Finding] = ()) -> list[Findi
             shared[case.inherited].append(case)
         else:
             others.append(case)
+    for name in shared.keys() & known.keys():  # The baseline is also the library below.
+        known[name] += shared.pop(name)
     grouping = Grouping([case for case in report.cases if case.status == Status.PASSED])
     expected = [case for case in others if case.status == Status.KNOWN_DEVIATION]  # By `xfail`.
     groups = [

@@ -63,7 +63,7 @@ def _assess(name: Profile, report: Report, selection: Selection) -> ProfileRecor
 
 def _caveats(name: Profile, findings: Sequence[Finding], report: Report) -> str:
     """What a user of a profile that is met should know all the same."""
-    own = SCOPES[name].own
+    own = {*SCOPES[name].own, *SCOPES[name].akin}
     near = {
         case.id
         for case in report.cases

@@ -22,6 +22,8 @@ class Scope:
     """The capabilities that it is about. They draw a case from any area into it."""
     beside: AbstractSet[C] = frozenset()
     """Those that such a use goes with."""
+    akin: AbstractSet[C] = frozenset()
+    """Other ways to the same use. It does not require them, but names their silent findings."""
 
     @property
     def required(self) -> frozenset[C]:
@@ -51,11 +53,13 @@ _NOT_IN_THE_WRAPPER = {
 
 SCOPES = {
     Profile.TRAINING: Scope(
-        0, "The ordinary loop, with accumulation and activation checkpointing."
+        0,
+        "The ordinary loop, with accumulation and activation checkpointing.",
+        akin={C.FIT, C.ACTIVATION_CHECKPOINTING},
     ),
     Profile.MEMORY: Scope(1, "Holding and sending no more than sharding promises."),
     Profile.MIXED_PRECISION: Scope(
-        2, "Computing in 16 bits.", _CASTING | {C.LOW_PRECISION_MASTERS}
+        2, "Computing in 16 bits.", _CASTING | {C.LOW_PRECISION_MASTERS}, akin={C.TRUE_PRECISION}
     ),
     Profile.IRREGULAR: Scope(
         3,
@@ -69,6 +73,7 @@ SCOPES = {
         "Saving, loading and resuming, whole and sharded.",
         _SAVING | {C.RANK0_STATE_DICT},
         {C.MIXED_PRECISION, C.UNIT_PARAMETER_GROUPS},
+        {C.WHOLE_CHECKPOINT},
     ),
     Profile.FINE_TUNING: Scope(
         3,

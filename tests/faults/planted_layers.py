@@ -47,6 +47,16 @@ def saved_buffers_are_not_sent(patch):
                 buffer.fill_(1)
 
 
+@in_accelerate("init.from_rank0", "fp16", "wrong initial state")
+def weights_are_sent_in_the_compute_dtype(patch):
+    """Under mixed precision, rank 0's weights are rounded on their way."""
+
+    @patch.before(fsdp_utils(), "fsdp2_load_full_state_dict")
+    def _(accelerator, model, state, *args, **kwargs):
+        if accelerator.mixed_precision == "fp16" and not accelerator.process_index:
+            state.update({k: v.half().float() for k, v in state.items() if k.endswith("weight")})
+
+
 @in_accelerate("memory.from_rank0", "", "on the host: each layer")
 def every_rank_builds_the_whole_model(patch):
     """A model on the meta device is given memory on the host before it is sharded."""

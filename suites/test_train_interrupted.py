@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import pytest
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsdp_conformance.harness import Capability, Level, Profile, World, clause
 from fsdp_conformance.models import Nested
@@ -30,6 +31,14 @@ def interrupt(*_: object) -> None:
     raise Interruption
 
 
+@contextmanager
+def interrupted(world: World, module: nn.Module, hook: Callable[..., None]) -> Iterator[None]:
+    if world.supports(Capability.ONLY_COMPILED):
+        torch.compiler.reset()  # A compiled graph does not notice a module's first hook.
+    with module.register_forward_hook(hook), pytest.raises(Interruption):
+        yield
+
+
 @clause("train.failed_forward", Level.RECOMMENDED, profile=Profile.IRREGULAR)
 @each_part
 def test_failed_forward(fsdp_world: World, part: str) -> None:
@@ -39,7 +48,7 @@ def test_failed_forward(fsdp_world: World, part: str) -> None:
     exact_steps(trial, 1)
 
     (x,) = trial.batch()
-    with trial.probe.modules[part].register_forward_hook(interrupt), pytest.raises(Interruption):
+    with interrupted(fsdp_world, trial.probe.modules[part], interrupt):
         trial.sharded.forward(x.to(fsdp_world.device))
 
     exact_steps(trial)
@@ -78,10 +87,7 @@ def test_recovery(fsdp_world: World, in_backward: bool, options: Arguments) -> N
         output.register_hook(interrupt)
 
     hook = later if in_backward else interrupt
-    with (
-        trial.probe.modules["inner.entry"].register_forward_hook(hook),
-        pytest.raises(Interruption),
-    ):
+    with interrupted(fsdp_world, trial.probe.modules["inner.entry"], hook):
         trial.sharded.backward(total(trial.sharded.forward(x)))
     trial.sharded.recover()
     trial.zero_grad()

@@ -5,11 +5,11 @@ import re
 import pytest
 import torch
 
-from fsdp_conformance.harness.protocol.target import TargetError
-from fsdp_conformance.harness.worker.choosing import Machine, choose
 from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Adapter
 from fsdp_conformance.harness import adam
 from fsdp_conformance.harness.adapter.loading import AdapterError, load_adapter
+from fsdp_conformance.harness.protocol.target import TargetError
+from fsdp_conformance.harness.worker.choosing import Machine, choose
 from fsdp_conformance.suites._checks import assert_dtype
 from fsdp_conformance.suites._stepping import StepProbe
 from support import SUITE, command, run_pytest, write

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ from fsdp_conformance.harness import (
     Precision,
     Recipe,
     ShardedModule,
+    Situation,
+    Wording,
 )
 
 
@@ -44,6 +46,9 @@ class SimpleFsdpAdapter(Adapter):
     version = version("torchtitan")
     deviations = Path(__file__).with_name("deviations.toml")
     gradient_reduction = "sum"
+    wording: Mapping[Situation, Wording] = {
+        Situation.UNSUITED_OPTIMIZER: Wording(NotImplementedError, "not have a sharding strategy")
+    }
     capabilities = frozenset(
         {
             *(Capability.ONLY_COMPILED, Capability.HYBRID, Capability.PARTLY_FROZEN),

@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from fsdp_conformance.harness.adapter.capabilities import Capability
 from fsdp_conformance.harness.controller.fork_server import ForkServerError
 from fsdp_conformance.harness.controller.outcome import Outcome
 from fsdp_conformance.harness.controller.pool import Pool, stopped_by
@@ -30,7 +31,7 @@ REFUSED_FIXTURES = frozenset(
     }
 )
 """These act on pytest's own process, so on a rank their effect would be lost."""
-_EXTENDED_DEADLINES = 5
+_SLOW_DEADLINES = 5
 """With an empty cache, inductor alone can take minutes."""
 
 
@@ -83,8 +84,9 @@ class Dispatcher:
                     return Outcome(Status.NOT_RUN, self._folders.problem)
                 shared = self._folders.new(case.name)
             order = Run(item_key(case.test), case.case_id, shared, example)
-            is_slow = case.clause and case.clause.extended
-            outcome = pool.run(order, case.size, _EXTENDED_DEADLINES if is_slow else 1)
+            declared = self._session.hello.implementation.capabilities
+            is_slow = Capability.ONLY_COMPILED in declared or (case.clause and case.clause.extended)
+            outcome = pool.run(order, case.size, _SLOW_DEADLINES if is_slow else 1)
         except ForkServerError as error:
             return stopped_by(error)
         except OSError as error:

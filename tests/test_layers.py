@@ -5,7 +5,6 @@ import re
 import pytest
 import torch
 
-from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Adapter
 from fsdp_conformance.harness import adam
 from fsdp_conformance.harness.adapter.loading import AdapterError, load_adapter
 from fsdp_conformance.harness.protocol.target import TargetError
@@ -141,11 +140,26 @@ def test_a_loop_adapter_must_declare_its_loop(tmp_path):
         load_adapter(f"{tmp_path}/silent.py:Silent")
 
 
-def test_a_subclass_of_fsdp2_may_have_settings_of_its_own():
-    class Older(Fsdp2Adapter):
-        settings = ("mine",)
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (["--fsdp-impl=torch-fsdp2", "--fsdp-option=reshard_after_forward=true"], "passed"),
+        (["--fsdp-impl=older.py:Older"], "known-deviation"),
+    ],
+)
+def test_fsdp2s_deviations_follow_its_setting_or_else_the_default(tmp_path, arguments, status):
+    write(
+        tmp_path,
+        older="""
+            from fsdp_conformance.adapters.torch_fsdp2 import Fsdp2Adapter
 
-    assert Older().capabilities == Fsdp2Adapter().capabilities
+            class Older(Fsdp2Adapter):
+                settings = "of its own"
+        """,
+    )
+    chosen = ("--fsdp-device=sim", "--fsdp-clause=train.forward_before_step")
+    run = run_pytest(tmp_path, *SUITE, *arguments, *chosen)
+    assert (run.code, set(run.statuses.values())) == (0, {status}), run.output
 
 
 def test_one_narrow_moment_among_wide_ones_is_seen():

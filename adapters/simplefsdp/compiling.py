@@ -35,7 +35,7 @@ def _partition(joint: fx.GraphModule, inputs: Sequence[Any], **more: Any) -> Any
 
 
 def _is_random(node: fx.Node) -> bool:
-    """torch's way to repeat a draw fails beside DTensors, and the library's trainer repeats none."""
+    """The library's trainer repeats no draw, and torch's way to do so fails beside DTensors."""
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 

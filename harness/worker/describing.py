@@ -18,7 +18,7 @@ def hello(start: Start, target: Target, adapter: Adapter, cuda_on_sim: bool) -> 
     while isinstance(below := layers[-1].underlying, Adapter) and below not in layers:
         layers.append(below)
     libraries = [*map(_library, layers)]
-    options, defaults = libraries[0].options, texts_of(type(adapter).settings)
+    options, defaults = texts_of(adapter.settings), texts_of(type(adapter).settings)
     device_type = device_class(target)(0).torch_device.type if target.plugin else target.device
     declared = sorted(map(str, adapter.capabilities))
     bundles = [
@@ -47,9 +47,12 @@ def _library(adapter: Adapter) -> Library:
     # A subclass of the torch adapter is not torch, so a name is not inherited.
     own, by_class, *inherited = (vars(each).get("name") for each in (adapter, *type(adapter).mro()))
     name = str(own or by_class or type(adapter).__name__)
+    options = {}
+    for each in (*reversed(type(adapter).mro()), adapter):
+        options.update(texts_of(vars(each).get("settings")))
     return Library(
         lineage=[name, *(str(each) for each in inherited if each)],
         version=str(adapter.version),
-        options=texts_of(adapter.settings),
+        options=options,
         deviations=str(adapter.deviations) if adapter.deviations else None,
     )

@@ -3,6 +3,7 @@
 Shows on 2 ranks: interleaved is right: True
 Shows on 2 ranks: zero bubble is right: False
 Shows on 2 ranks: without resharding is right: True
+Shows on 2 ranks: with only the stage resharded is right: False
 """
 
 import torch
@@ -18,21 +19,22 @@ DEVICE = torch.device("sim", rank)
 mesh = init_device_mesh("sim", (2, 1), mesh_dim_names=("pipeline", "shard"))
 
 
-def stage(index, reshards):
+def stage(index, reshards, itself):
     module = nn.Sequential(*(nn.Linear(1, 1, bias=False) for _ in range(2)))
     for layer in module:
         nn.init.ones_(layer.weight)
     fully_shard(module[1], mesh=mesh["shard"], reshard_after_forward=reshards)
-    fully_shard(module, mesh=mesh["shard"])
+    fully_shard(module, mesh=mesh["shard"], reshard_after_forward=itself)
     return pipelining.PipelineStage(module, index, 4, DEVICE, group=mesh.get_group("pipeline"))
 
 
-for name, kind, reshards in (
-    ("interleaved", pipelining.ScheduleInterleaved1F1B, True),
-    ("zero bubble", pipelining.ScheduleInterleavedZeroBubble, True),
-    ("without resharding", pipelining.ScheduleInterleavedZeroBubble, False),
+for name, kind, *reshards in (
+    ("interleaved", pipelining.ScheduleInterleaved1F1B, True, None),
+    ("zero bubble", pipelining.ScheduleInterleavedZeroBubble, True, None),
+    ("without resharding", pipelining.ScheduleInterleavedZeroBubble, False, None),
+    ("with only the stage resharded", pipelining.ScheduleInterleavedZeroBubble, False, True),
 ):
-    stages = [stage(rank, reshards), stage(rank + 2, reshards)]
+    stages = [stage(rank, *reshards), stage(rank + 2, *reshards)]
     schedule = kind(stages, 4, loss_fn=lambda output, _: output.sum())
     ones = torch.ones(4, 1, device=DEVICE)
     schedule.step(target=ones) if rank else schedule.step(ones)

@@ -64,6 +64,7 @@ class Library(Struct, frozen=True):
     """The adapter's name, and those of the adapters that it derives from."""
     version: str
     options: dict[str, str]
+    """Its settings, and the defaults of those adapters, whose deviations it may have inherited."""
     deviations: str | None
     """The adapter's own file of them."""
 

@@ -169,5 +169,5 @@ def test_one_narrow_moment_among_wide_ones_is_seen():
     sum(each.sum() for each in weights).backward()
     optimizer.step()
 
-    with pytest.raises(AssertionError, match=r"tensor 1 is torch\.float16"):
+    with pytest.raises(AssertionError, match=r"tensor 1 has torch\.float16"):
         assert_dtype(probe.take_elementwise(), torch.float32, "what the optimizer steps")

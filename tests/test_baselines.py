@@ -50,6 +50,8 @@ def test_the_real_libraries_differ_in_their_profiles_as_in_their_faults():
     }
     assert len({tuple(each.values()) for each in statuses.values()}) == len(NAMES)
     met = [name for name in NAMES if statuses[name]["training"] == "met"]
-    assert met == ["torch", "torch-orig-params", "torch-fsdp2", "deepspeed", "tinyfsdp"]
+    layers = ["accelerate", "accelerate-fsdp1"]
+    assert met == ["torch", "torch-orig-params", "torch-fsdp2", "deepspeed", *layers, "tinyfsdp"]
+    assert statuses["lightning-trainer"]["training"] == "incomplete"
     assert statuses["torch"]["offload"] == "not-met"
     assert statuses["deepspeed"]["hybrid"] == "not-offered"

@@ -57,6 +57,7 @@ def test_a_library_over_fsdp2_needs_only_its_own_call(tmp_path):
     assert "left memory allocated" not in run.output
 
 
+@pytest.mark.slow
 def test_a_backend_for_the_cpu_lets_fsdp2_clip_offloaded_gradients(tmp_path):
     options = [*SUITE, "--fsdp-impl=torch-fsdp2", "--fsdp-device=sim", "--fsdp-clause=clip.*"]
     run = run_pytest(tmp_path, *options, "-k", "offload", "--fsdp-backend=cpu:gloo, sim:simccl")

@@ -57,6 +57,7 @@ class InitialState:
     """A rank's state before its first case. pytest itself restores the warning filters."""
 
     def __init__(self, device: Device, seed: int) -> None:
+        torch_caches.silence_progress_bars()  # First, or its change is blamed on a case.
         self._global_state = GlobalState()
         self._device = device
         self._seed = seed
@@ -64,7 +65,6 @@ class InitialState:
         self._settings = [(get, put, get()) for get, put in _settings(device.torch_device.type)]
         self._environment = dict(os.environb)
         self._groups = set(distributed_c10d._world.pg_map)
-        torch_caches.silence_progress_bars()
         self._traces = Counter(_traces())
         self._modules = 0
         self._allocated = self._release_memory()

@@ -10,6 +10,7 @@ from planting import aims, faults
 from sessions import CLASSES, HERE, aimed_case, run_aimed, run_unchecked, run_with
 
 from fsdp_conformance.harness.adapter.loading import load_adapter
+from fsdp_conformance.harness.adapter.settings import texts_of
 from fsdp_conformance.harness.report.deviation_files import load_deviations
 from fsdp_conformance.harness.spec.clauses import catalogue
 from support import SUITE, environment, run_pytest, write
@@ -51,7 +52,8 @@ def test_every_clause_has_a_fault():
 def test_no_fault_takes_credit_for_a_known_deviation(once, impl):
     adapter = load_adapter(impl)
     entries = load_deviations(adapter.deviations)
-    entries = [each for each in entries if each.holds_for([impl], adapter.version, "sim")]
+    setting = (adapter.version, "sim", texts_of(adapter.settings))
+    entries = [each for each in entries if each.holds_for([impl], *setting)]
     borrowed = set()
     for aim in (each for each in aims() if each.impl == impl):
         case = aimed_case(once(run_aimed, impl), aim)

@@ -201,7 +201,7 @@ def test_a_baseline_tells_inherited_findings_from_new_ones(tmp_path):
         ("--fsdp-require-profile=speed", "expected one of training"),
         ("--fsdp-require-profile=", "is empty"),
         ("--fsdp-spec=0.1 --fsdp-profile=memory", "0.1 has no profiles"),
-        ("--fsdp-baseline=torhc", "The suite ships: deepspeed"),
+        ("--fsdp-baseline=torhc", "The suite ships: accelerate"),
         ("--fsdp-baseline=broken.py", "is not JSON"),
     ],
 )

@@ -10,6 +10,7 @@ from _setup import start, two_layers
 for precision in ("no", "bf16"):
     accelerator, model = start(1, precision), two_layers()
     model.register_buffer("mask", torch.ones(2))
-    if state := accelerator.get_state_dict(accelerator.prepare(model)):
+    state = accelerator.get_state_dict(accelerator.prepare(model))
+    if accelerator.is_main_process:
         weight, buffer = (state[name].device.type for name in ("0.weight", "mask"))
         print(f"mixed_precision={precision}: weight on {weight}, buffer on {buffer}")

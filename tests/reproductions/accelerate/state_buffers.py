@@ -8,7 +8,7 @@ import torch
 from _setup import start, two_layers
 
 for precision in ("no", "bf16"):
-    accelerator, model = start(1, precision), two_layers()
+    accelerator, model = start(1, precision, by_class=None), two_layers()
     model.register_buffer("mask", torch.ones(2))
     state = accelerator.get_state_dict(accelerator.prepare(model))
     if accelerator.is_main_process:

@@ -12,6 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.fsdp._fully_shard._fully_shard import get_cls_to_fsdp_cls
 from torch.distributed.tensor import DTensor
 
 from fsdp_conformance.adapters import torch_parallel
@@ -129,6 +130,10 @@ class Fsdp2Adapter(BuiltInAdapter):
 
     def tunings(self, recipe: Recipe) -> Sequence[str]:
         return tunings.suited(recipe)
+
+    def reset_library(self) -> None:
+        """It keeps each class that it has made for a module, so a failed case would cost ranks."""
+        get_cls_to_fsdp_cls().clear()
 
     def shard(self, recipe: Recipe) -> Fsdp2Sharded:
         model = recipe.model()

@@ -37,7 +37,9 @@ _DEFAULT_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     # With glibc's caches of small blocks, aligned tensors fragment the heap and ranks grow.
-    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+    # The thresholds keep freed pages for the next tensor, which saves faulting them in again.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+    f":glibc.malloc.mmap_threshold={32 << 20}:glibc.malloc.trim_threshold={256 << 20}",
     # With this, `torch.cuda.is_available()` in an import does not spoil the fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }

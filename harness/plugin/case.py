@@ -93,6 +93,9 @@ class Case(pytest.Item):
         self.run(self)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if excinfo.errisinstance(pytest.xfail.Exception):
+            # Its traceback has only the plugin's frames, whose sources pytest would parse.
+            return excinfo.getrepr(style="value", chain=False)
         if not isinstance(excinfo.value, CaseFailed):
             return super().repr_failure(excinfo, style)
         shown = excinfo.getrepr(style="value", chain=False)

@@ -15,6 +15,7 @@ from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.options import MOST_RANKS, Settings
 from fsdp_conformance.harness.report.selection import Selection
 from fsdp_conformance.harness.spec.clauses import Clause, catalogue
+from fsdp_conformance.harness.spec.default_run import left_to_full_product
 
 USAGE_ERROR = "fsdp_usage_error"
 """The key under which an xdist worker hands one to the controller."""
@@ -32,6 +33,7 @@ class Collection:
         self.cases: dict[str, Case] = {}
         self._problems: list[str] = []
         self._left_out: set[str] = set()
+        self._redundant = left_to_full_product(settings.spec, settings.full_product)
         self.chosen: list[Case] = []
         self.selection = Selection()
 
@@ -61,7 +63,12 @@ class Collection:
             first = self.cases.setdefault(case.case_id, case)
             if (first.path, first.nodeid) != (case.path, case.nodeid):
                 self._problems.append(f"{first.nodeid} and {case.nodeid} are both {case.case_id}")
-        return cases
+        return [c for c in cases if c.case_id not in self._redundant or self._is_asked_for(c)]
+
+    def _is_asked_for(self, case: Case) -> bool:
+        config = case.config
+        by_node_id = any(each.endswith(f"::{case.name}") for each in config.args)
+        return by_node_id or case.case_id in self._settings.clauses or bool(config.option.keyword)
 
     def _has(self, clause: Clause) -> bool:
         settings = self._settings
@@ -142,6 +149,7 @@ class Collection:
             broken=bool(session.testsfailed),
             profiles={name: case.profile for name, case in self.cases.items() if case.profile},
             left_out=sorted(self._left_out),
+            redundant=self._redundant,
         )
 
     @pytest.hookimpl(optionalhook=True)

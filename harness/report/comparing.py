@@ -9,6 +9,7 @@ from fsdp_conformance.harness.report import baselines, overview
 from fsdp_conformance.harness.report.findings import findings_of
 from fsdp_conformance.harness.report.markdown import score
 from fsdp_conformance.harness.report.model import Report
+from fsdp_conformance.harness.report.selection import redundant_in
 from fsdp_conformance.harness.report.text import printable
 from fsdp_conformance.harness.spec.clauses import area_order, catalogue
 from fsdp_conformance.harness.spec.profiles import Profile
@@ -38,9 +39,9 @@ def _in_both_versions(*reports: Report) -> list[str]:
 def regressions(baseline: Report, later: Report) -> list[str]:
     """The cases that passed and no longer do, even by not running, and those that go more wrong."""
     before, after = _statuses(baseline), _statuses(later)
-    compared = _in_both_versions(baseline, later)
+    spared = redundant_in(later).difference(after)
     found = []
-    for name in compared:
+    for name in (each for each in _in_both_versions(baseline, later) if each not in spared):
         old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
         if (old in _GOOD and new not in _GOOD) or _GRAVITY.get(new, 0) > _GRAVITY.get(old, 0):
             found.append(printable(f"{name}: {old} → {new}"))

@@ -90,7 +90,7 @@ def merge(named: Mapping[str, Report], required_in: RequiredIn) -> Report:
         cases=cases,
     )
     missing = gaps_of(whole, required.having(list(records)))
-    if absent := [name for name in required.clauses if name not in records]:
+    if absent := required.missing_from(records):
         causes = (gap for report in reports for gap in report.gaps if gap.kind == GapKind.ACCIDENT)
         lacking = f"no part has {len(absent)} of the cases, such as {absent[0]}"
         others = (gap for gap in missing if gap.kind != GapKind.FILTERED)

@@ -88,6 +88,7 @@ def _why_incomplete(
     name: Profile, cases: Sequence[CaseRecord], report: Report, selection: Selection
 ) -> str:
     wanted = {case for case, profile in selection.profiles.items() if profile == name}
+    wanted -= selection.redundant
     if not (wanted and selection.catalogue) or selection.uncollected():
         return "a part of the suite was not collected"
     if absent := wanted.difference(case.id for case in cases):

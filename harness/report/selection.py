@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
 
 from fsdp_conformance.harness.report.model import Report
 from fsdp_conformance.harness.spec.clauses import Clause
+from fsdp_conformance.harness.spec.default_run import left_to_full_product
 from fsdp_conformance.harness.spec.profiles import Profile
 from fsdp_conformance.harness.spec.versions import is_in_release
 
@@ -25,6 +26,8 @@ class Selection:
     """By case id, for those of `collected` that count against one."""
     left_out: list[str] = field(default_factory=list)
     """The clauses that only a later specification has, or only an extended run."""
+    redundant: frozenset[str] = frozenset()
+    """The ids of the cases that only the full product has. A run is whole without them."""
 
     def uncollected(self) -> list[str]:
         seen = {clause for clause, _ in self.collected.values()}
@@ -36,8 +39,12 @@ class Required:
     """The cases of a whole run."""
 
     clauses: dict[str, Clause]
-    """By case id, in the order of a run."""
+    """By case id, in the order of a run, with those that are redundant."""
     selection: Selection
+
+    def missing_from(self, present: Container[str]) -> list[str]:
+        redundant = self.selection.redundant
+        return [name for name in self.clauses if name not in present and name not in redundant]
 
     def having(self, ids: Sequence[str]) -> Selection:
         return replace(self.selection, chosen=list(ids))
@@ -56,8 +63,14 @@ class Required:
             collected={name: whole.collected[name] for name in kept},
             catalogue=list(dict.fromkeys(each.id for each in kept.values())),
             profiles={name: each for name, each in whole.profiles.items() if name in kept},
+            redundant=redundant_in(report),
         )
         return Required(kept, selection)
+
+
+def redundant_in(report: Report) -> frozenset[str]:
+    full_product = report.environment.full_product
+    return left_to_full_product(report.spec_version, full_product, report.suite_version)
 
 
 RequiredIn = Callable[[Report], Required]

@@ -55,8 +55,8 @@ def gaps(
     if not (selection.catalogue and any(case.clause for case in cases)):
         return found or [Gap(GapKind.NO_CLAUSE, "no clause of the specification ran")]
     chosen = set(selection.chosen)
-    dropped = [id for id, (clause, _) in selection.collected.items() if clause and id not in chosen]
-    if dropped or selection.uncollected():
+    specified = {id for id, (clause, _) in selection.collected.items() if clause}
+    if specified - selection.redundant - chosen or selection.uncollected():
         found.append(Gap(GapKind.FILTERED, "the run was filtered"))
     if unreached := chosen.difference(case.id for case in cases):
         found.append(Gap(GapKind.ACCIDENT, f"the run stopped before {len(unreached)} of its cases"))

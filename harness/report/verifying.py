@@ -30,7 +30,7 @@ def objections(report: Report, required_in: RequiredIn) -> Iterator[str]:
         return
     required = required_in(report)
     present = {case.id for case in report.cases}
-    yield from _named("missing", (name for name in required.clauses if name not in present))
+    yield from _named("missing", required.missing_from(present))
     yield from false_cases(report, required)
     yield from false_verdict(report, all_gaps(report, required))
     yield from false_profiles(report, required.selection)

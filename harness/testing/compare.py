@@ -61,7 +61,10 @@ def difference(actual: object, expected: Tensor, tolerance: float = 0.0) -> str 
         return f"expected shape {tuple(expected.shape)}, got {tuple(actual.shape)}"
     if not has_storage(actual):
         return "its storage is freed"
-    got, want = (each.detach().cpu().double().reshape(-1) for each in (actual, expected))
+    got, want = (each.detach().cpu() for each in (actual, expected))
+    if not tolerance and got.dtype == want.dtype and torch.equal(got, want):
+        return None  # Large tensors are compared exactly, and would be dear in float64.
+    got, want = (each.double().reshape(-1) for each in (got, want))
     if not len(want) or float(torch.dist(got, want, torch.inf)) <= tolerance:
         return None
     error = (got - want).abs()

@@ -5,6 +5,8 @@ import os
 import pytest
 from planting import Patcher, aims
 
+from fsdp_conformance.harness.spec.default_run import full_product_only
+
 
 def pytest_generate_tests(metafunc):
     mark = metafunc.definition.get_closest_marker("fsdp_clause")
@@ -20,7 +22,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         callspec = getattr(item, "callspec", None)
         aim = callspec and callspec.params.get("planted")
-        if aim and aim.case in item.name.partition("[")[2].replace(f"@{aim.fault}@", ""):
+        name = aim and item.case_id.replace(f"@{aim.fault}@-", "")
+        if aim and aim.fits(name) and name not in full_product_only():
             chosen.setdefault(aim, item)
     items[:] = chosen.values()
 

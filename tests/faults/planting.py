@@ -23,7 +23,7 @@ class Aim:
     plant: object
     clause: str
     case: str
-    """A part of what the case's id has in brackets. The first case that has it runs."""
+    """A part of what the case's id has in brackets. The first default case with it runs."""
     message: str
     """A regular expression that the failure must match."""
     impl: str
@@ -31,6 +31,10 @@ class Aim:
     @property
     def fault(self):
         return self.plant.__name__
+
+    def fits(self, case_id):
+        clause, _, parameters = case_id.partition("[")
+        return clause == self.clause and self.case in parameters
 
 
 _aims = []

@@ -34,8 +34,9 @@ _FIRST = (
 class _Hunt:
     """A plugin that takes the place of pytest's loop over the cases."""
 
-    def __init__(self, mutants, order, tell):
+    def __init__(self, mutants, order, tell, statements):
         self._mutants, self._order, self._tell = mutants, order, tell
+        self._statements = statements
         self._cases = {clause: [] for clause in _FIRST}
         self._kills = defaultdict(Counter)
         """By function, and for all under None: how many mutants each case has killed."""
@@ -53,6 +54,8 @@ class _Hunt:
             killer = self._killer(mutant)
             with capture.global_and_fixture_disabled():
                 self._tell(mutant, killer)
+        if self._statements is not None:
+            self._statements |= {case.case_id: self._reached(case) for case in session.items}
         return True
 
     def _run(self, case, sources):
@@ -100,13 +103,13 @@ class _Hunt:
         return None
 
 
-def hunt(mutants, tell, arguments=()):
+def hunt(mutants, tell, arguments=(), statements=None):
     """Call `tell` with each mutant and the record of the case that killed it, or None.
 
-    Returns pytest's exit code.
+    If `statements` is given, it gets those that each case runs. Returns pytest's exit code.
     """
     with tempfile.TemporaryDirectory() as folder:
         order = Path(folder, "order")
         with mock.patch.dict(os.environ, {ORDER: str(order), "PYTEST_ADDOPTS": ""}):
-            plugin = _Hunt(mutants, order, tell)
+            plugin = _Hunt(mutants, order, tell, statements)
             return pytest.main([*_ARGUMENTS, f"--rootdir={folder}", *arguments], plugins=[plugin])

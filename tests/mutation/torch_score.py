@@ -89,26 +89,35 @@ def print_coverage(library, reached):
     print(f"passing cases run {run} of {len(counted)} statements ({run / len(counted):.1%})")
 
 
-def measure(options, arguments):
-    """The statements that passing cases run, and the mutants that those cases kill."""
-    alive = dict(torch_source.mutants(options.mutants, options.seed))
-    count, reached = len(alive), set()
+def survey(impl, alive, arguments):
+    """By passing case, the statements that it runs; and the cases that kill some of `alive`.
+
+    The killed mutants are taken out of `alive`."""
+    statements, killers = {}, set()
 
     def visit(case, run):
         status, places = run(noting=True)
         if status != Status.PASSED:
             return
-        reached.update(places)
+        statements[case] = places
 
         def is_red(names):
             return run(mutants=[(alive[n].file, alive[n].number) for n in names])[0] in FAULTS
 
         near = [name for name, each in alive.items() if f"{each.file}:{each.line}" in places]
         for name in culprits(near, is_red):
+            killers.add(case)
             yield alive.pop(name).name
 
+    each_case(impl, visit, arguments)
+    return statements, killers
+
+
+def measure(options, arguments):
+    alive = dict(torch_source.mutants(options.mutants, options.seed))
+    count, reached = len(alive), set()
     for impl in ADAPTERS[options.library]:
-        each_case(impl, visit, arguments)
+        reached.update(*survey(impl, alive, arguments)[0].values())
     print_coverage(options.library, reached)
     for name, each in alive.items():
         print(f"{'SURVIVED' if f'{each.file}:{each.line}' in reached else 'NOT RUN':56} {name}")

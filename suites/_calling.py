@@ -35,12 +35,13 @@ class Feeding:
         return trial
 
 
+MOVED = Feeding((Capability.MOVES_INPUTS,), feed=Tensor.cpu)
 each_feeding = cases(
     "feeding",
     plain=Feeding(),
     bf16=Feeding((Capability.MIXED_PRECISION,), LOW),
     cast=Feeding((Capability.MIXED_PRECISION, Capability.CASTS_INPUTS), LOW, Tensor.float),
-    moved=Feeding((Capability.MOVES_INPUTS,), feed=Tensor.cpu),
+    moved=MOVED,
 )
 
 

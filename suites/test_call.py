@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_conformance.harness import Effect, Level, Profile, World, assert_close, clause
+from fsdp_conformance.harness import Capability, Effect, Level, Profile, World, assert_close, clause
 from fsdp_conformance.models.flows import Packing
 from fsdp_conformance.models.scripted import Caller, Script
 from fsdp_conformance.suites._calling import (
     CLASSES,
     CONTAINERS,
+    MOVED,
     Feeding,
     each_feeding,
     train_packed,
 )
-from fsdp_conformance.suites._cases import Arguments, cases, each_casting, total
+from fsdp_conformance.suites._cases import HALF, Arguments, cases, each_casting, total
 from fsdp_conformance.suites._training import end_step, train_by
 
 
@@ -222,6 +223,33 @@ def test_mutable_arguments(
 ) -> None:
     """What a unit writes to a dict or a list that it is given should show in its caller's."""
     assert_written(fsdp_world, Feeding(precision=options.get("precision")), *kind, owner)
+
+
+@clause("call.batch_unchanged", Level.RECOMMENDED, since="0.2.4")
+@cases(
+    "feeding",
+    cast=Feeding((Capability.MIXED_PRECISION, Capability.CASTS_INPUTS), HALF, Tensor.float),
+    moved=MOVED,
+)
+def test_batch_unchanged(fsdp_world: World, feeding: Feeding) -> None:
+    """Casting or moving the inputs should leave the caller's dicts and lists as they are, since a
+    loss may take its targets from them."""
+
+    def root(module: Any, batch: Any) -> Any:
+        return module.b(module.a(module.layer(batch["x"] - batch["more"][0])))
+
+    def call(model: Script, x: Tensor, other: Tensor) -> Any:
+        batch: dict[str, Any] = {"x": x, "more": [other]}
+        output = model(batch)
+        for now, given in ((batch["x"], x), (batch["more"][0], other)):
+            assert (now.dtype, now.device) == (given.dtype, given.device), (
+                f"the caller's batch now holds {now.dtype} on {now.device.type}, "
+                f"not {given.dtype} on {given.device.type}"
+            )
+        return output
+
+    trial = feeding.trial(fsdp_world, root, lambda module, x: module.layer(x))
+    trial.call(call, *trial.batch(), *trial.batch())
 
 
 @clause("call.written_tensors", Level.OPTIONAL, since="0.2.1")

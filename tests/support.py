@@ -84,13 +84,14 @@ def command(directory, *args, env=None):
     )
 
 
-def collected_cases(*args):
-    """The suite's cases by id, collected in this process."""
+def collected_cases(*args, chosen=False):
+    """The suite's cases by id, collected in this process: all, or those that a run would have."""
     found = {}
 
     class Catcher:
         def pytest_collection_modifyitems(self, config, items):
-            found.update(config.pluginmanager.get_plugin("fsdp-collection").cases)
+            every = config.pluginmanager.get_plugin("fsdp-collection").cases
+            found.update({item.case_id: item for item in items} if chosen else every)
             items.clear()
 
     quiet = ["--collect-only", "-c", os.devnull, "--noconftest", "-p", "no:cacheprovider"]

@@ -1,8 +1,6 @@
 """DDP shards nothing and computes correctly, so it must fail the clauses about sharding, and only
 two cases besides."""
 
-import pytest
-
 from support import SUITE, run_pytest
 
 SHARDING = {
@@ -31,7 +29,6 @@ UNLIKE_A_PLAIN_MODULE = {
 }
 
 
-@pytest.mark.slow
 def test_ddp_fails_the_sharding_clauses_and_two_known_cases(tmp_path):
     run = run_pytest(tmp_path, *SUITE, "--fsdp-impl=ddp", "--fsdp-device=sim")
     assert (run.code, run.report["verdict"]) == (1, "not-conformant")

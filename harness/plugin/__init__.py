@@ -80,6 +80,16 @@ def pytest_configure(config: pytest.Config) -> None:
             config.pluginmanager.register(recorder, "fsdp-recorder")
 
 
+def pytest_sessionstart(session: pytest.Session) -> None:
+    plugins = session.config.pluginmanager
+    if plugins.has_plugin("fsdp-recorder"):
+        from fsdp_conformance.harness.plugin.progress import Progress
+
+        terminal, collection = map(plugins.getplugin, ("terminalreporter", "fsdp-collection"))
+        if Progress.suits(terminal, session.config):
+            plugins.register(Progress(terminal, collection), "fsdp-progress")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_sessionfinish(session: pytest.Session, exitstatus: int) -> Generator[None, None, None]:
     yield

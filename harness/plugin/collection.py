@@ -14,7 +14,7 @@ from fsdp_conformance.harness.plugin.basics import BASICS, rank_among_basics
 from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.options import MOST_RANKS, Settings
 from fsdp_conformance.harness.report.selection import Selection
-from fsdp_conformance.harness.spec.clauses import Clause, catalogue
+from fsdp_conformance.harness.spec.clauses import Clause, area_order, catalogue
 from fsdp_conformance.harness.spec.default_run import left_to_full_product
 
 USAGE_ERROR = "fsdp_usage_error"
@@ -159,9 +159,10 @@ class Collection:
             raise pytest.UsageError(output[USAGE_ERROR])
 
 
-def _order(case: Case) -> tuple[bool, int, int]:
-    place = rank_among_basics(case.clause.id if case.clause else None)
-    return place == len(BASICS), case.size, place
+def _order(case: Case) -> tuple[bool, int, int, int]:
+    clause = case.clause.id if case.clause else ""
+    place = rank_among_basics(clause)
+    return place == len(BASICS), case.size, place, area_order(clause)
 
 
 def _selects(pattern: str, case: Case) -> bool:

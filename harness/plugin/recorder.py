@@ -14,14 +14,14 @@ from typing import Any, NoReturn
 
 import pytest
 
-from fsdp_conformance.harness.plugin import publishing, records, snapshots
-from fsdp_conformance.harness.plugin.basics import one_failure_for_each_finding, start_here
+from fsdp_conformance.harness.plugin import ending, publishing, records, snapshots
+from fsdp_conformance.harness.plugin.basics import one_failure_for_each_finding
 from fsdp_conformance.harness.plugin.collection import Collection
 from fsdp_conformance.harness.plugin.earlier_files import EarlierFiles
 from fsdp_conformance.harness.plugin.gate import REPORT, demands, shortfalls
 from fsdp_conformance.harness.plugin.options import junit_path
 from fsdp_conformance.harness.plugin.session import Session
-from fsdp_conformance.harness.report import baselines, overview, summary
+from fsdp_conformance.harness.report import baselines, summary
 from fsdp_conformance.harness.report.deviations import unmatched
 from fsdp_conformance.harness.report.judging import gaps_of, judged
 from fsdp_conformance.harness.report.model import (
@@ -66,6 +66,8 @@ class Recorder:
         self._fatal: list[Gap] = []
         self._notes: list[str] = []
         self._problems: list[str] = []
+        self._clause_nodes: set[str] = set()
+        self._terminal: pytest.TerminalReporter | None = None
 
     def pytest_sessionstart(self) -> None:
         publishing.check_paths(self._settings, junit_path(self._config.option))
@@ -86,6 +88,8 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if case := records.record_in(report):
             self._record(case)
+            if case.clause:
+                self._clause_nodes.add(report.nodeid)
             notes = records.notes_in(report)
             self._fatal += [Gap(GapKind.ACCIDENT, notes.fatal)] if notes.fatal else []
             self._bad_input |= notes.bad_input
@@ -181,25 +185,25 @@ class Recorder:
     def pytest_terminal_summary(
         self, terminalreporter: pytest.TerminalReporter
     ) -> Generator[None, object, object]:
-        """The verdict comes after pytest's list of failures, which could push it off the screen."""
-        with one_failure_for_each_finding(terminalreporter, self._report) as advice:
+        """The result comes after pytest's list of failures, which could push it off the screen."""
+        report = self._report
+        with (
+            one_failure_for_each_finding(terminalreporter, report) as advice,
+            ending.warnings_folded(terminalreporter, self._clause_nodes) as warned,
+        ):
             result = yield
-        self._summarise(terminalreporter, advice)
+        if report and (report.cases or self._notes or self._problems):
+            notes, problems = [*warned, *self._notes], [*self._problems, *advice]
+            ending.summarise(terminalreporter, report, notes, problems)
+            self._terminal = terminalreporter
         return result
 
-    def _summarise(self, terminalreporter: pytest.TerminalReporter, advice: list[str]) -> None:
-        report = self._report
-        if not report or not (report.cases or self._notes or self._problems):
-            return
-        terminalreporter.section("FSDP conformance")
-        remarks = summary.wrapped(summary.remarks(report))
-        for line in (*overview.lines(report), *summary.table(report), *remarks, *self._notes):
-            terminalreporter.line(inert(line))
-        for line in (*self._problems, *advice, *start_here(report)):
-            terminalreporter.line(inert(line), red=True)
-        colours = {Verdict.CONFORMANT: "green", Verdict.NOT_CONFORMANT: "red"}
-        colour = colours.get(report.verdict, "yellow")
-        terminalreporter.line(summary.verdict_line(report), bold=True, **{colour: True})
+    @pytest.hookimpl(specname="pytest_sessionfinish", wrapper=True, tryfirst=True)
+    def pytest_end_on_verdict(self) -> Generator[None, None, None]:
+        """pytest's count of passes would read as the result."""
+        yield
+        if self._terminal and self._report:
+            ending.give_verdict(self._terminal, self._report)
 
     def _build(self, interrupted: bool) -> Report:
         selection, sizes = self._collection.selection, self._settings.world_sizes

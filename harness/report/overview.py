@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fsdp_conformance.harness.report.model import Finding, Report
 from fsdp_conformance.harness.report.summary import device_words
-from fsdp_conformance.harness.report.text import counted, printable
+from fsdp_conformance.harness.report.text import abridged, counted, printable
 from fsdp_conformance.harness.spec.status import Alone
+
+_MOST_KNOWN = 10
 
 
 def sections(report: Report) -> dict[str, list[Finding]]:
@@ -42,20 +44,33 @@ def finding_line(finding: Finding) -> str:
     return f"  {finding.effect:<13}{finding.id} ({', '.join(standing(finding))}): {finding.title}"
 
 
-def lines(report: Report) -> list[str]:
-    """For the terminal. A run of nothing but a user's own tests has none."""
-    return [*map(printable, _lines(report))] if any(case.clause for case in report.cases) else []
+def lines(report: Report, brief: bool = False) -> list[str]:
+    """For the terminal. A run of nothing but a user's own tests has none.
+
+    With `brief`, many known findings that users would notice get a line for each effect."""
+    is_specified = any(case.clause for case in report.cases)
+    return [*map(printable, _lines(report, brief))] if is_specified else []
 
 
-def _lines(report: Report) -> Iterator[str]:
+def _lines(report: Report, brief: bool) -> Iterator[str]:
     library, device = report.implementation, device_words(report.environment)
     yield f"{library.title} on {device}, specification {report.spec_version}"
     yield from ["", "Profiles", *profile_lines(report)] if report.profiles else ()
     for heading, findings in sections(report).items():
         yield from ("", heading + f", against {report.baseline}" * bool(report.baseline))
-        for finding in findings:
+        old = [f for f in findings if (f.known or f.inherited) and not f.effect.is_silent]
+        folded = old if brief and len(old) > _MOST_KNOWN else []
+        for finding in (each for each in findings if each not in folded):
             yield finding_line(finding)
             if not (finding.known or finding.inherited):
                 more = (finding.trigger, on_fresh_ranks(finding), finding.command)
                 yield from (f"{'':15}{each}" for each in more if each)
+        yield from _by_effect(folded)
     yield ""
+
+
+def _by_effect(findings: Sequence[Finding]) -> Iterator[str]:
+    for effect in dict.fromkeys(each.effect for each in findings):
+        ids = [each.id for each in findings if each.effect == effect]
+        yield f"  {effect:<13}{len(ids)} known: {abridged(ids, 3)}"
+    yield from ["  -v describes each, as the report does"] * bool(findings)

@@ -8,7 +8,7 @@ from collections.abc import Set as AbstractSet
 from fsdp_conformance.harness.report.model import CaseRecord, Finding, ProfileRecord, Report
 from fsdp_conformance.harness.report.scopes import SCOPES, most_basic
 from fsdp_conformance.harness.report.selection import Selection
-from fsdp_conformance.harness.report.text import counted
+from fsdp_conformance.harness.report.text import abridged, counted
 from fsdp_conformance.harness.report.verdict import is_excused
 from fsdp_conformance.harness.spec.clauses import Level
 from fsdp_conformance.harness.spec.profiles import Profile, ProfileStatus
@@ -104,8 +104,7 @@ def _why_incomplete(
 
 
 def _named(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+    return abridged(names, _MOST_NAMED)
 
 
 def unmet(report: Report, wanted: Sequence[Profile]) -> list[str]:

@@ -10,10 +10,12 @@ from collections.abc import Iterable
 from fsdp_conformance.harness.adapter.capabilities import CapabilityKind, select
 from fsdp_conformance.harness.protocol.implementation import Implementation
 from fsdp_conformance.harness.report.model import Environment, Report
-from fsdp_conformance.harness.report.text import printable
+from fsdp_conformance.harness.report.text import abridged, printable
 from fsdp_conformance.harness.report.verdict import violations
 from fsdp_conformance.harness.spec.clauses import area_order
 from fsdp_conformance.harness.spec.status import Status
+
+_MOST_NAMES, _FIRST_NAMES = 8, 2
 
 
 def header(library: Implementation, environment: Environment) -> list[str]:
@@ -53,14 +55,21 @@ def table(report: Report) -> list[str]:
     return ["  ".join([area.ljust(first), *map(str.rjust, cells, widths)]) for area, *cells in rows]
 
 
-def remarks(report: Report) -> list[str]:
-    """What a reader must know beside the verdict."""
+def remarks(report: Report, brief: bool = False) -> list[str]:
+    """What a reader must know beside the verdict. With `brief`, long lists of names are cut."""
+
+    def names(title: str, items: Iterable[str]) -> list[str]:
+        distinct = list(dict.fromkeys(items))
+        if brief and len(distinct) > _MOST_NAMES:
+            return [f"{title}: {abridged(distinct, _FIRST_NAMES)}; -v lists them"]
+        return _listed(title, distinct, ", ")
+
     library, environment, cases = report.implementation, report.environment, report.cases
     fell_back = environment.device == "cpu" and environment.auto_device
     return [
         *device_notes(environment),
         *_listed("running on cpu", [environment.device_reason] if fell_back else []),
-        *_listed("capabilities not declared", missing_features(library), ", "),
+        *names("capabilities not declared", missing_features(library)),
         *_listed("waivers that loosen a bound", library.waivers, ", "),
         *_listed("gradients", ["summed over the ranks"] * (library.gradient_reduction == "sum")),
         *_listed("shims and settings", library.shims),
@@ -68,10 +77,10 @@ def remarks(report: Report) -> list[str]:
             "cuda_on_sim", ["calls that name CUDA went to the simulator"] * library.cuda_on_sim
         ),
         *refusals(report),
-        *_listed("generated scenarios avoided", (f for case in cases for f in case.avoided), ", "),
+        *names("generated scenarios avoided", (f for case in cases for f in case.avoided)),
         *_listed("not run", (case.message for case in cases if case.status == Status.NOT_RUN)),
         *_listed("known deviations that match no case", report.unmatched_deviations),
-        *_listed("clauses not met", (str(case.clause) for case in violations(cases)), ", "),
+        *names("clauses not met", (str(case.clause) for case in violations(cases))),
         *_listed("incomplete", report.incomplete),
     ]
 

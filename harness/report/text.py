@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 _RANKS = re.compile(r"^ranks? [\d, ]+:? ")
 CODE = re.compile(r"`([\w .,=()+\[\]-]+)`", re.ASCII)
@@ -10,6 +11,11 @@ CODE = re.compile(r"`([\w .,=()+\[\]-]+)`", re.ASCII)
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
 _COMMANDS = re.compile(r"(?<!\S)(?=::)|(?<=#)(?=#\w*+\[)")
 """GitHub's `::error::` wherever a line could be broken, and `##[error]` or `##vso[…]` anywhere."""
+
+
+def abridged(names: Sequence[str], most: int) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + f" and {more} more" * (more > 0)
 
 
 def counted(number: int, noun: str) -> str:

@@ -6,7 +6,7 @@ from packaging.version import InvalidVersion, Version
 
 VERSIONS = ("0.1", "0.2")
 FIRST, LATEST = VERSIONS[0], VERSIONS[-1]
-REVISIONS = (*VERSIONS, "0.2.1", "0.2.2", "0.2.3")
+REVISIONS = (*VERSIONS, "0.2.1", "0.2.2", "0.2.3", "0.2.4")
 """A revision adds clauses to a version. It has the number of the release that brought them."""
 
 

@@ -115,6 +115,12 @@ def every_container_is_rebuilt(patch):
     patch.rewrite(trees.map_tensors, "all(new[key] is item for key, item in old.items())", "False")
 
 
+@in_example("call.batch_unchanged", "cast", "the caller's batch now holds torch.float16")
+def casting_writes_to_the_batch(patch):
+    """The caller's own dict gets the cast tensors."""
+    patch.rewrite(trees.map_tensors, "copy.copy(value)", "value")
+
+
 @in_example("call.written_tensors", "bf16", "wrong output after 0 steps")
 def casting_always_copies(patch):
     """An input that has the right dtype is copied too."""

@@ -13,7 +13,8 @@ from support import SUITE, collected_cases, command, run_pytest, write
 
 
 def test_0_1_has_the_cases_and_levels_of_its_release():
-    lines = sorted(f"{n} {c.clause.level}" for n, c in collected_cases("--fsdp-spec=0.1").items())
+    cases = collected_cases("--fsdp-spec=0.1", chosen=True)
+    lines = sorted(f"{name} {case.clause.level}" for name, case in cases.items())
     digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()
     assert (len(lines), digest[:16]) == (1158, "e824dcbc412fd709")
     assert len(catalogue("0.1")) == 264 < len(catalogue())
@@ -42,7 +43,11 @@ def test_a_report_is_judged_by_its_own_version(tmp_path):
 
 @pytest.mark.parametrize(
     ("release", "cases", "later"),
-    [("0.2.0", 1160, "0.2.1"), ("0.2.1", 1725, "0.2.2"), ("0.2.2", 1866, "0.2.3")],
+    [
+        pytest.param("0.2.0", 1160, "0.2.1", marks=pytest.mark.slow),
+        pytest.param("0.2.1", 1725, "0.2.2", marks=pytest.mark.slow),
+        ("0.2.2", 1866, "0.2.3"),
+    ],
 )
 def test_a_report_needs_only_the_clauses_that_its_release_had(tmp_path, release, cases, later):
     stored = Path(__file__).with_name("stored") / f"release-{release}.json.gz"

@@ -88,7 +88,7 @@ def choose(cases, statements, killers, reports):
             if not any(other.needs < case.needs for other in having):
                 shows[case.case_id].add((*key, case.needs))
     for library, report in reports.items():
-        for record in report.cases:
+        for record in (each for each in report.cases if each.id in cases):
             if record.status in FAULTY:
                 kept.add(record.id)
             elif record.status == Status.PASSED or record.refused:

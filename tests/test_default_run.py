@@ -9,7 +9,7 @@ import pytest
 
 from fsdp_conformance.harness.cli import main
 from fsdp_conformance.harness.spec.default_run import full_product_only
-from support import ROOT, SUITE, collected_cases, run_pytest
+from support import SUITE, collected_cases, run_pytest
 
 LEFT_OUT = full_product_only()
 ONE = min(name for name in LEFT_OUT if name.startswith("summon.discard["))
@@ -39,7 +39,8 @@ def test_a_case_that_is_left_out_can_be_asked_for(option):
 
 
 def test_it_can_be_run_by_its_node_id(tmp_path):
-    node = f"{ROOT}/suites/test_summon.py::{collected_cases()[ONE].name}"
+    case = collected_cases()[ONE]
+    node = f"{case.path}::{case.name}"
     run = run_pytest(tmp_path, node, "--fsdp-impl=torch", "--fsdp-device=sim")
     assert run.statuses == {ONE: "passed"}
 

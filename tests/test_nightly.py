@@ -8,6 +8,9 @@ from filelock import FileLock
 from support import ROOT, environment
 
 TOX = """
+[tox]
+env_list = check
+
 [testenv]
 skip_install = true
 allowlist_externals = sh

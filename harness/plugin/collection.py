@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 
+from fsdp_conformance.harness.plugin import suite_files
 from fsdp_conformance.harness.plugin.basics import BASICS, rank_among_basics
 from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.plugin.options import MOST_RANKS, Settings
@@ -50,6 +51,12 @@ class Collection:
             if node.get_closest_marker("fsdp_clause"):
                 self._problems.append(f"{node.nodeid} is a clause, so it must take fsdp_world")
             return [node]
+        if suite_files.is_copy(folder := node.path.parent):
+            # Its clauses would count as a user's own, and give no profile.
+            self._problems.append(
+                f"{folder} is not the installed suite: run that with `fsdp-conformance run`, "
+                "or install this one with `pip install -e .`"
+            )
         assert node.parent
         spec, mark = self._settings.spec, node.get_closest_marker("fsdp_clause")
         if mark and not self._has(mark.args[0]):

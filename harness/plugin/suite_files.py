@@ -15,6 +15,7 @@ from types import ModuleType
 import pytest
 
 from fsdp_conformance.harness.spec.clauses import SUITES
+from fsdp_conformance.harness.spec.default_run import LISTS
 from fsdp_conformance.harness.spec.warning_filters import without_errors
 
 
@@ -25,6 +26,12 @@ def _home() -> Path:
 
 def is_home(directory: Path) -> bool:
     return directory.name == "suites" and directory.resolve() == _home()
+
+
+@functools.cache
+def is_copy(directory: Path) -> bool:
+    """Whether it is a checkout's, while the suite is installed from elsewhere."""
+    return directory.name == "suites" and (directory / LISTS).is_file() and not is_home(directory)
 
 
 def has_clauses(path: Path) -> bool:

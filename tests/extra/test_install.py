@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import pytest
 
-from support import ROOT, environment, write
+from support import ROOT, SUITE, environment, write
 
 OWN_TESTS = """
     import models, suites
@@ -54,7 +54,7 @@ def sources(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ids_here(tmp_path_factory):
     report = tmp_path_factory.mktemp("here") / "report.json"
-    run(sys.executable, "-m", "pytest", CLAUSES, f"--fsdp-report={report}", cwd=ROOT)
+    run(sys.executable, "-m", "pytest", *SUITE, CLAUSES, f"--fsdp-report={report}", cwd=ROOT)
     return ids(report)
 
 

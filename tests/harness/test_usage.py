@@ -1,13 +1,14 @@
 """Bad input gets one clear message and pytest's usage exit code, before any case runs."""
 
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from fsdp_conformance.harness.adapter.loading import AdapterError, load_adapter
-from support import SUITE, run_pytest, write
+from support import ROOT, SUITE, run_pytest, write
 
 TORCH = "--fsdp-impl=torch"
 
@@ -111,3 +112,10 @@ def test_installed_but_unused_the_plugin_imports_no_torch(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "fsdp" not in done.stdout
+
+
+def test_a_checkout_that_is_not_the_installed_suite_is_refused(tmp_path):
+    shutil.copytree(ROOT / "suites", tmp_path / "suites")
+    run = run_pytest(tmp_path, "suites", "--fsdp-impl=ddp", "--fsdp-device=cpu")
+    assert run.code == 4, run.output
+    assert "suites is not the installed suite" in run.output

@@ -24,6 +24,7 @@ from score import survivors
 
 from fsdp_conformance.harness.report import baselines
 from fsdp_conformance.harness.spec import default_run
+from fsdp_conformance.harness.spec.clauses import Level
 from fsdp_conformance.harness.spec.status import FAULTY, Status
 from renew_baselines import NAMES
 from support import ROOT, collected_cases
@@ -74,9 +75,10 @@ def choose(cases, statements, killers, reports):
     for name, case in cases.items():
         clause, values = case.clause.id, values_of(case)
         area = clause.partition(".")[0]
-        if len(values) < 2:
+        if len(values) < 2 or case.clause.level == Level.CORE:
             kept.add(name)
-        shows[name] |= {(area, case.size, *pair) for pair in combinations(values, 2)}
+        if case.size <= 2:
+            shows[name] |= {(area, case.size, *pair) for pair in combinations(values, 2)}
         shows[name] |= {(clause, case.size, case.profile)}
         for impl, by_case in statements.items():
             shows[name] |= {(clause, impl, place) for place in by_case.get(name, ())}
@@ -90,19 +92,26 @@ def choose(cases, statements, killers, reports):
     for library, report in reports.items():
         for record in (each for each in report.cases if each.id in cases):
             if record.status in FAULTY:
-                kept.add(record.id)
+                finding = (record.deviation, record.effect, record.profile)
+                shows[record.id].add((record.clause, library, *finding))
             elif record.status == Status.PASSED or record.refused:
                 for value in values_of(cases[record.id]):
                     shows[record.id].add((record.clause, library, record.status, value))
                 shows[record.id].add((record.clause, library, record.status, record.profile))
-    missing = set().union(*shows.values()).difference(*(shows[name] for name in kept))
-    rest = [name for name in cases if name not in kept]
-    while missing:
-        rest = [name for name in rest if not missing.isdisjoint(shows[name])]
-        best = max(rest, key=lambda name: len(shows[name] & missing))
-        kept.add(best)
-        missing -= shows[best]
-    return kept
+    return kept | cover(shows, kept)
+
+
+def cover(shows, kept):
+    """Few cases that show all that `kept` do not: each time, the first that adds most."""
+    shown = set().union(*(shows[name] for name in kept))
+    new = {name: each - shown for name, each in shows.items()}
+    added = set()
+    while new := {name: each for name, each in new.items() if each}:
+        added.add(best := max(new, key=lambda name: len(new[name])))
+        shown = new.pop(best)
+        for each in new.values():
+            each.difference_update(each & shown)
+    return added
 
 
 def write(left_out):

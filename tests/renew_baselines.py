@@ -12,6 +12,7 @@ from pathlib import Path
 from fsdp_conformance.harness.report import baselines, markdown
 from fsdp_conformance.harness.report.model import Report
 from fsdp_conformance.harness.signals import ErrorKind
+from fsdp_conformance.harness.spec.profiles import Profile
 from fsdp_conformance.harness.spec.status import RED, UNDECIDED, GapKind
 from support import ROOT
 
@@ -29,6 +30,11 @@ NAMES = (
     "simplefsdp",
     "tinyfsdp",
 )
+HEADLINE = (
+    *("torch", "torch-fsdp2", "fairscale", "deepspeed", "megatron"),
+    *("accelerate", "lightning", "simplefsdp"),
+)
+MARKS = {"met": "**met**", "not-offered": "-"}
 CONFIGURED = {"accelerate (fsdp_version=1)": "accelerate-fsdp1"}
 OF_THE_LIBRARY = {GapKind.REFUSED, GapKind.UNDECIDED}
 UNASKABLE = {ErrorKind.OWN_LOOP, ErrorKind.COMPILED}
@@ -39,6 +45,17 @@ FOLDERS = re.compile(r"(?<![\w:/.])/[\w.+-][\w./+-]*/")
 def pages():
     reports = [baselines.read_shipped(name) for name in NAMES]
     return {"results.md": markdown.results(reports), "findings.md": markdown.findings(reports)}
+
+
+def readme():
+    """With its table of the main profiles, from the first column's heading to a blank line."""
+    reports = [baselines.read_shipped(name) for name in HEADLINE]
+    found = [{each.name: each.status for each in report.profiles} for report in reports]
+    rows = [["profile", *HEADLINE], ["---"] * (1 + len(HEADLINE))]
+    for name in list(Profile)[:7]:
+        rows.append([name, *(MARKS.get(each[name], each[name]) for each in found)])
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return re.sub(r"(?m)^\| profile .*\n(\|.*\n)*", table, (ROOT / "README.md").read_text())
 
 
 def ship(path):
@@ -59,3 +76,4 @@ if __name__ == "__main__":
         ship(Path(given))
     for page, content in pages().items():
         (ROOT / "docs" / page).write_text(content)
+    (ROOT / "README.md").write_text(readme())

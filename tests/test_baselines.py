@@ -8,13 +8,15 @@ import pytest
 from fsdp_conformance.harness.cli import main
 from fsdp_conformance.harness.report import baselines
 from fsdp_conformance.harness.report.deviation_files import load_deviations
-from renew_baselines import NAMES, pages
+from renew_baselines import NAMES, pages, readme
 from support import ROOT, collected_cases
 
 
 def test_the_pages_are_not_stale():
     for page, content in pages().items():
         assert (ROOT / "docs" / page).read_text() == content, "run: python tests/renew_baselines.py"
+    assert (ROOT / "README.md").read_text() == readme(), "run: python tests/renew_baselines.py"
+    assert "\n| training | **met** |" in readme()
 
 
 @pytest.mark.parametrize("name", NAMES)

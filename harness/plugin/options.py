@@ -40,7 +40,7 @@ _OPTIONS: dict[str, tuple[str | None, str]] = {
     "node-timeout": ("SECONDS", "under torchrun, the silence that loses a node (default 30)"),
     "seed": ("N", "the base seed (default 0)"),
     "isolate": (None, "start fresh ranks for each case"),
-    "full-product": (None, "run every combination of options, not only every pair"),
+    "full-product": (None, "run every combination of options, not only those of a default run"),
     "extended": (None, "also run the slow cases, and those that need other packages"),
     "require-conformant": (None, "exit 0 if the verdict is conformant, and non-zero if not"),
     "require-profile": ("NAME,...", "exit 0 if each of these profiles is met, and non-zero if not"),

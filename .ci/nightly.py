@@ -7,6 +7,7 @@ stopped. Logs and results are kept in reports/nightly/.
 import argparse
 import hashlib
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -53,7 +54,14 @@ def run(name: str) -> None:
     path.unlink(missing_ok=True)
     with path.with_suffix(".log").open("w") as log:
         command = [*TOX, "run", "-e", name, "--skip-missing-interpreters=false"]
-        code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        tox = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            code = tox.wait()
+        finally:  # On this signal tox ends its commands.
+            tox.send_signal(signal.SIGINT)
+            tox.wait()
     result = Result(sources, code == 0, round(time.monotonic() - start))
     path.with_suffix(".new").write_text(json.dumps(asdict(result)))
     path.with_suffix(".new").replace(path)
@@ -100,6 +108,8 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     try:
         sys.exit(main())
     except KeyboardInterrupt:

@@ -31,7 +31,7 @@ NAMES = (
     "tinyfsdp",
 )
 HEADLINE = (
-    *("torch", "torch-fsdp2", "fairscale", "deepspeed", "megatron"),
+    *("torch", "torch-orig-params", "torch-fsdp2", "fairscale", "deepspeed", "megatron"),
     *("accelerate", "lightning", "simplefsdp"),
 )
 MARKS = {"met": "**met**", "not-offered": "-"}

@@ -180,7 +180,8 @@ def test_an_avoided_feature_never_reaches_the_library_and_the_report_names_it(tm
     assert "generated scenarios avoided: adam" in run.output
 
 
-@pytest.mark.parametrize("how", ["crashed", pytest.param("hung", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("how", ["crashed", "hung"])
+@pytest.mark.slow
 def test_an_accident_is_shrunk_to_a_test_that_shows_it(tmp_path, how):
     write(tmp_path, faulty=FAULTY)
     options, env = ["--fsdp-impl=faulty.py:Faulty", "--fsdp-timeout=4"], {"HOW": how}

@@ -3,10 +3,9 @@
 import subprocess
 import sys
 
-from filelock import FileLock
+from support import ROOT, environment, wait_for
 
-from support import ROOT, environment
-
+NIGHTLY = (sys.executable, ROOT / ".ci/nightly.py")
 TOX = """
 [tox]
 env_list = check
@@ -15,7 +14,9 @@ env_list = check
 skip_install = true
 allowlist_externals = sh
 set_env = VIRTUALENV_NO_SEED = 1
-commands = sh -c "echo {env_name} >> .tox/ran; test ! -e .tox/{env_name}-fails"
+commands =
+    sh -c "echo {env_name} >> .tox/ran; test ! -e .tox/{env_name}-fails"
+    sh -c "while test -e .tox/{env_name}-waits; do sleep 0.1; done"
 
 [testenv:{check,one,two}]
 """
@@ -24,7 +25,7 @@ commands = sh -c "echo {env_name} >> .tox/ran; test ! -e .tox/{env_name}-fails"
 def test_it_resumes_and_forgets_results_of_other_files(tmp_path):
     def nightly(*arguments):
         (ran := tmp_path / ".tox/ran").write_text("")
-        command = [sys.executable, ROOT / ".ci/nightly.py", *arguments]
+        command = [*NIGHTLY, *arguments]
         done = subprocess.run(
             command, cwd=tmp_path, env=environment(), text=True, capture_output=True
         )
@@ -49,5 +50,12 @@ def test_it_resumes_and_forgets_results_of_other_files(tmp_path):
     code, ran, said = nightly("--status")
     assert (code, ran, said.count("not run on these files")) == (1, [], 2)
     assert nightly("check")[:2] == (2, [])
-    with FileLock(tmp_path / "reports/nightly/lock"):
-        assert nightly()[:2] == (2, [])
+
+    (tmp_path / ".tox/two-waits").write_text("")
+    running = subprocess.Popen(NIGHTLY, cwd=tmp_path, env=environment())
+    wait_for(lambda: "two" in (tmp_path / ".tox/ran").read_text())
+    assert nightly()[:2] == (2, [])
+    running.terminate()
+    assert running.wait(60) == 1
+    (tmp_path / ".tox/two-waits").unlink()
+    assert nightly()[:2] == (0, ["two"])

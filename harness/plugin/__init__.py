@@ -83,11 +83,11 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_sessionstart(session: pytest.Session) -> None:
     plugins = session.config.pluginmanager
     if plugins.has_plugin("fsdp-recorder"):
-        from fsdp_conformance.harness.plugin.progress import Progress
+        from fsdp_conformance.harness.plugin.progress import AreaProgress
 
         terminal, collection = map(plugins.getplugin, ("terminalreporter", "fsdp-collection"))
-        if Progress.suits(terminal, session.config):
-            plugins.register(Progress(terminal, collection), "fsdp-progress")
+        if AreaProgress.suits(terminal, session.config):
+            plugins.register(AreaProgress(terminal, collection), "fsdp-progress")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -73,9 +73,16 @@ class Collection:
         return [c for c in cases if c.case_id not in self._redundant or self._is_asked_for(c)]
 
     def _is_asked_for(self, case: Case) -> bool:
+        """By one of its ids, by all of its parameters in -k, or as a failure under --lf."""
         config = case.config
-        by_node_id = any(each.endswith(f"::{case.name}") for each in config.args)
-        return by_node_id or case.case_id in self._settings.clauses or bool(config.option.keyword)
+        parameters = case.name.partition("[")[2].removesuffix(f"-w{case.size}]")
+        failed = config.cache.get("cache/lastfailed", {}) if config.getoption("lf", False) else {}
+        return (
+            case.case_id in self._settings.clauses
+            or any(each.endswith(f"::{case.name}") for each in config.args)
+            or parameters in config.option.keyword
+            or case.nodeid in failed
+        )
 
     def _has(self, clause: Clause) -> bool:
         settings = self._settings

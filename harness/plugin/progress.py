@@ -28,7 +28,7 @@ class _Group:
     cases: set[str] = field(default_factory=set)
 
 
-class Progress:
+class AreaProgress:
     """The plugin that does so. It leaves -q, -v, -s and runs with other tests to pytest."""
 
     def __init__(self, terminal: pytest.TerminalReporter, collection: Collection) -> None:

@@ -33,7 +33,7 @@ from fsdp_conformance.harness.report.model import (
     RunRecord,
 )
 from fsdp_conformance.harness.report.profiles import is_graver
-from fsdp_conformance.harness.report.text import inert, printable
+from fsdp_conformance.harness.report.text import counted, inert, printable
 from fsdp_conformance.harness.spec.clauses import Level
 from fsdp_conformance.harness.spec.status import FAULTS, IDLE, GapKind, Status, Verdict
 
@@ -135,6 +135,10 @@ class Recorder:
         if sum(map(len, self._replacements.values())) >= _MANY_REPLACEMENTS:
             self._notes.append("to keep them, clean up in Sharded.close or Adapter.reset_library")
         self._notes += [f"ranks were started {self._starts} times"] * (self._starts > 1)
+        if spared := self._collection.selection.spared():
+            self._notes.append(
+                f"{counted(len(spared), 'redundant case')} did not run; --fsdp-full-product has them"
+            )
         target = self._session.hello.target
         if target.passes_over_gpu and self._settings.device == "auto":  # -q hides the header.
             self._notes.append(f"the real accelerator was not used ({target.reason})")

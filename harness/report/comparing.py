@@ -13,7 +13,7 @@ from fsdp_conformance.harness.report.selection import redundant_in
 from fsdp_conformance.harness.report.text import printable
 from fsdp_conformance.harness.spec.clauses import area_order, catalogue
 from fsdp_conformance.harness.spec.profiles import Profile
-from fsdp_conformance.harness.spec.status import FAULTS, Status
+from fsdp_conformance.harness.spec.status import FAULTS, RED, Status
 from fsdp_conformance.harness.spec.versions import VERSIONS
 
 _ABSENT = "absent"
@@ -23,6 +23,13 @@ _GRAVITY: dict[str, int] = {Status.KNOWN_DEVIATION: 1, Status.ERROR: 2, **dict.f
 
 def _statuses(report: Report) -> dict[str, str]:
     return {case.id: case.status for case in report.cases}
+
+
+def _spared(*reports: Report) -> set[str]:
+    """The redundant cases that one of them lacks, unless one fails in another."""
+    lacking = (redundant_in(each).difference(_statuses(each)) for each in reports)
+    failing = (case.id for each in reports for case in each.cases if case.status in RED)
+    return set().union(*lacking).difference(failing)
 
 
 def _in_both_versions(*reports: Report) -> list[str]:
@@ -39,7 +46,7 @@ def _in_both_versions(*reports: Report) -> list[str]:
 def regressions(baseline: Report, later: Report) -> list[str]:
     """The cases that passed and no longer do, even by not running, and those that go more wrong."""
     before, after = _statuses(baseline), _statuses(later)
-    spared = redundant_in(later).difference(after)
+    spared = _spared(baseline, later)
     found = []
     for name in (each for each in _in_both_versions(baseline, later) if each not in spared):
         old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
@@ -51,8 +58,13 @@ def regressions(baseline: Report, later: Report) -> list[str]:
 def inheritance(baseline: Report, later: Report, name: str) -> list[str]:
     """Which findings `later` has of its own, which it shares, and which it has mended."""
     findings = findings_of(*baselines.inherit(later, baseline))
-    now = _statuses(later)
-    mended = [each for each in baseline.findings if all(now.get(c) in _GOOD for c in each.cases)]
+    now, spared = _statuses(later), redundant_in(later)
+    mended = [
+        each
+        for each in baseline.findings
+        if (shown := [name for name in each.cases if name in now or name not in spared])
+        and all(now.get(name) in _GOOD for name in shown)
+    ]
     parts = {
         f"findings that are new in {name}": [each for each in findings if not each.inherited],
         f"findings that {name} inherits": [each for each in findings if each.inherited],
@@ -90,7 +102,8 @@ def side_by_side(named: Mapping[str, Report]) -> list[str]:
     ]
     statuses, differing = [_statuses(report) for report in reports], []
     clauses: dict[str, dict[str, None]] = {}
-    for case in cases:
+    spared = _spared(*reports)
+    for case in (each for each in cases if each.id not in spared):
         clauses.setdefault(case.clause or case.id, {})[case.id] = None
     for clause in sorted(clauses, key=area_order):
         columns = [[each.get(name, _ABSENT) for name in clauses[clause]] for each in statuses]

@@ -113,7 +113,7 @@ class Environment:
     world_sizes: list[Whole]
     seed: Whole
     full_product: Annotated[
-        bool, _says("Every combination of options ran, and not only every pair.")
+        bool, _says("Every combination of options ran, and not only the default ones.")
     ] = False
     nodes: Whole = 1
     shared_devices: Annotated[

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from fsdp_conformance.harness.report.model import Finding, Report
@@ -70,7 +71,9 @@ def _lines(report: Report, brief: bool) -> Iterator[str]:
 
 
 def _by_effect(findings: Sequence[Finding]) -> Iterator[str]:
-    for effect in dict.fromkeys(each.effect for each in findings):
-        ids = [each.id for each in findings if each.effect == effect]
-        yield f"  {effect:<13}{len(ids)} known: {abridged(ids, 3)}"
+    groups = defaultdict(list)
+    for each in findings:
+        groups[each.effect, "known" if each.known else "inherited"].append(each.id)
+    for (effect, age), ids in groups.items():
+        yield f"  {effect:<13}{len(ids)} {age}: {abridged(ids, 3)}"
     yield from ["  -v describes each, as the report does"] * bool(findings)

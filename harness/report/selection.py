@@ -29,6 +29,12 @@ class Selection:
     redundant: frozenset[str] = frozenset()
     """The ids of the cases that only the full product has. A run is whole without them."""
 
+    def spared(self) -> list[str]:
+        """The redundant cases that are not run, of the clauses that are."""
+        clauses = {self.collected[name][0] for name in self.chosen}
+        left = sorted(self.redundant.intersection(self.collected).difference(self.chosen))
+        return [name for name in left if self.collected[name][0] in clauses]
+
     def uncollected(self) -> list[str]:
         seen = {clause for clause, _ in self.collected.values()}
         return [clause for clause in self.catalogue if clause not in seen]

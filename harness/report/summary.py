@@ -56,7 +56,7 @@ def table(report: Report) -> list[str]:
 
 
 def remarks(report: Report, brief: bool = False) -> list[str]:
-    """What a reader must know beside the verdict. With `brief`, long lists of names are cut."""
+    """What a reader must know beside the verdict. With `brief`, the longest lists are cut."""
 
     def names(title: str, items: Iterable[str]) -> list[str]:
         distinct = list(dict.fromkeys(items))
@@ -69,7 +69,7 @@ def remarks(report: Report, brief: bool = False) -> list[str]:
     return [
         *device_notes(environment),
         *_listed("running on cpu", [environment.device_reason] if fell_back else []),
-        *names("capabilities not declared", missing_features(library)),
+        *_listed("capabilities not declared", missing_features(library), ", "),
         *_listed("waivers that loosen a bound", library.waivers, ", "),
         *_listed("gradients", ["summed over the ranks"] * (library.gradient_reduction == "sum")),
         *_listed("shims and settings", library.shims),

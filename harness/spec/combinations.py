@@ -12,6 +12,7 @@ def pairwise(**factors: Mapping[str, object]) -> pytest.MarkDecorator:
     """Parametrize each named argument by the values of its mapping, whose keys are the ids.
 
     Every pair of values occurs in some case; with `--fsdp-full-product`, every combination does.
+    A default run of the specification leaves out some more, which `default_run` lists.
     List each factor's default first.
     """
     return pytest.mark.fsdp_pairwise(**factors)

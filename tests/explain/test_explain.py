@@ -225,6 +225,7 @@ def test_bad_input(directory, args, message):
     assert "Traceback" not in run.stderr
 
 
+@pytest.mark.slow
 def test_a_library_that_trains_wrongly_is_caught(directory, monkeypatch):
     monkeypatch.setenv("FSDP_FAULT", "one_gradient_element_is_off")
     faulty = f"--fsdp-impl={ROOT}/tests/faults/faulty_torch.py:FaultyTorch"

@@ -205,6 +205,7 @@ def test_memory_that_is_filled_around_torch_has_a_limit(run):
     assert (result.obstacle, "NumPy" in result.message) == (Obstacle.LIMIT, True)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_moved_before_it_is_wrapped(tmp_path):
     """The second worked example of the docs."""
     examples = ROOT / "examples/explain"

@@ -43,9 +43,13 @@ def ids(path):
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    """What is committed, as a wheel, as an sdist and as a git URL."""
+    """The checkout's files, committed or not, as a wheel, as an sdist and as a git URL."""
     folder = tmp_path_factory.mktemp("sources")
-    run("git", "clone", ROOT, "clone", cwd=folder)
+    run("git", "init", "clone", cwd=folder)
+    run("git", "--git-dir", folder / "clone/.git", "--work-tree", ROOT, "add", "--all", cwd=ROOT)
+    author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
+    run("git", *author, "commit", "--message=all", cwd=folder / "clone")
+    run("git", "reset", "--hard", cwd=folder / "clone")
     run(sys.executable, "-m", "build", "--outdir", folder, "clone", cwd=folder)
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
     return {"wheel": wheel, "sdist": sdist, "git": f"git+{(folder / 'clone').as_uri()}"}

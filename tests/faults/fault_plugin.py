@@ -5,6 +5,7 @@ import os
 import pytest
 from planting import Patcher, aims
 
+from fsdp_conformance.harness.plugin.case import Case
 from fsdp_conformance.harness.spec.default_run import full_product_only
 
 
@@ -19,7 +20,7 @@ def pytest_generate_tests(metafunc):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     chosen = {}
-    for item in items:
+    for item in (each for each in items if isinstance(each, Case)):  # The ranks have none.
         callspec = getattr(item, "callspec", None)
         aim = callspec and callspec.params.get("planted")
         name = aim and item.case_id.replace(f"@{aim.fault}@-", "")

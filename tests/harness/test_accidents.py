@@ -314,7 +314,7 @@ def alive(pid):
         return False
 
 
-@pytest.mark.parametrize("workers", ["0", "1"])
+@pytest.mark.parametrize("workers", ["0", pytest.param("1", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_no_rank_outlives_pytest(tmp_path, name, workers):
     source = """

@@ -143,6 +143,7 @@ def test_a_hybrid_of_two_by_two_spans_the_nodes(agents):
     assert run.output.count("verdict: ") == 1
 
 
+@pytest.mark.slow
 def test_accidents_on_another_node_cost_one_case_each(agents, tmp_path):
     write(tmp_path, test_far=ACCIDENTS)
     agents.start(IMPL, "--fsdp-device=cpu")

@@ -65,6 +65,7 @@ def test_incomplete_adapters(tmp_path, monkeypatch, source, message):
         load_adapter(f"{path}:A")
 
 
+@pytest.mark.slow
 def test_a_library_that_copies_torch_needs_a_few_lines(tmp_path):
     write(
         tmp_path,

@@ -176,7 +176,7 @@ def test_clauses_ignore_the_vendors_ini_file_and_own_tests_keep_it(tmp_path):
     write(tmp_path, warns=WARNS, check_own=OWN)
     (tmp_path / "pytest.ini").write_text(STRICT)
     chosen = "train.gradient_mean or generated or check_own"
-    options = ("--fsdp-impl=warns.py:Warns", "-W", "error", "-k", chosen, "--fsdp-html=page.html")
+    options = ("--fsdp-impl=warns.py:Warns", "-W", "error", "-vk", chosen, "--fsdp-html=page.html")
     run = run_pytest(tmp_path, *SUITE, "check_own.py", *options, env={"PYTHONWARNINGS": "error"})
     statuses = run.statuses
     assert (statuses.pop("check_own[w2]"), statuses.pop("train.mine[w2]")) == ("failed", "failed")

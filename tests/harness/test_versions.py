@@ -20,6 +20,7 @@ def test_0_1_has_the_cases_and_levels_of_its_release():
     assert len(catalogue("0.1")) == 264 < len(catalogue())
 
 
+@pytest.mark.slow
 def test_a_report_is_judged_by_its_own_version(tmp_path):
     options = [*SUITE, "--fsdp-impl=torch", "--fsdp-clause=*.names_on_root,train.group_*,*.steps"]
     new = run_pytest(tmp_path, *options, "--fsdp-level=recommended")

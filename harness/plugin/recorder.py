@@ -136,9 +136,8 @@ class Recorder:
             self._notes.append("to keep them, clean up in Sharded.close or Adapter.reset_library")
         self._notes += [f"ranks were started {self._starts} times"] * (self._starts > 1)
         if spared := self._collection.selection.spared():
-            self._notes.append(
-                f"{counted(len(spared), 'redundant case')} did not run; --fsdp-full-product has them"
-            )
+            count = counted(len(spared), "redundant case")
+            self._notes.append(f"{count} did not run; --fsdp-full-product has them")
         target = self._session.hello.target
         if target.passes_over_gpu and self._settings.device == "auto":  # -q hides the header.
             self._notes.append(f"the real accelerator was not used ({target.reason})")

@@ -28,7 +28,7 @@ def seconds(folder: Path, arguments: tuple[str, ...], variables: dict[str, str])
     done = subprocess.run(
         [sys.executable, *PYTEST, *arguments],
         cwd=folder,
-        env=os.environ | variables,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | variables,
         capture_output=True,
         text=True,
     )
@@ -46,7 +46,7 @@ def main() -> int:
         folder = Path(name)
         first = first_release.install(first_release.unpack(folder), folder / "installed")
         for variables in (first, {}):  # Each builds its simulator, and caches its bytecode.
-            seconds(folder, (TORCH, "--fsdp-clause=train.steps"), variables)
+            seconds(folder, (TORCH, "--fsdp-level=core"), variables)
         for _ in range(rounds):
             times[()].append(seconds(folder, (TORCH,), first))
             for arguments in TARGETS:

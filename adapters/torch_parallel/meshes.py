@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+import io
+import pickle
+from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_conformance.harness import Axis, Recipe
@@ -35,6 +39,23 @@ def shard_mesh(recipe: Recipe, *, of_experts: bool = False) -> DeviceMesh:
 
 def from_each_rank(value: T, group: dist.ProcessGroup) -> list[T]:
     """Collective."""
-    values = [value] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values
+    _Pickler(buffer := io.BytesIO()).dump(value)
+    values = [b""] * group.size()
+    dist.all_gather_object(values, buffer.getvalue(), group=group)
+    return [*map(pickle.loads, values)]
+
+
+class _Pickler(pickle.Pickler):
+    """Takes a plain tensor's bytes. torch would write and read a checkpoint for each."""
+
+    def reducer_override(self, value: object) -> Any:
+        if not (type(value) is Tensor and value.is_cpu and value.layout == torch.strided):
+            return NotImplemented
+        if not (value.numel() and value.untyped_storage().nbytes()):  # It may have been freed.
+            return NotImplemented
+        flat = value.detach().clone(memory_format=torch.contiguous_format).view(-1)
+        return _tensor, (bytearray(flat.view(torch.uint8).numpy().data), value.dtype, value.shape)
+
+
+def _tensor(data: bytearray, dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape)

@@ -5,6 +5,7 @@ Code that an exception cuts short may never clear a flag, pop a stack or undo a 
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -75,6 +76,7 @@ def _namespace(owner: object) -> Mapping[str, Any]:
     return namespace
 
 
+@functools.cache
 def _is_tool(name: str) -> bool:
     if name.startswith(_RESET_BY_HARNESS):
         return True

@@ -125,6 +125,7 @@ def test_memory_and_race_clauses_apply(folder):
     assert "stream race" in run.output
 
 
+@pytest.mark.rare
 def test_the_switch_is_off_by_default(folder):
     run = run_pytest(folder, *CLAUSES, "--fsdp-impl=library.py:Without")
     assert run.output.count("this library needs CUDA") >= 2

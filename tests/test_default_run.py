@@ -48,6 +48,7 @@ def test_a_filter_brings_none_back():
     assert LEFT_OUT.isdisjoint(collected_cases("-k", "not compile", chosen=True))
 
 
+@pytest.mark.rare
 def test_one_that_has_failed_is_among_the_last_failed(tmp_path):
     write(tmp_path, broken=BROKEN)
     options = (*SUITE, "--fsdp-impl=broken.py:Broken", f"--rootdir={tmp_path}", "--fsdp-no-confirm")
@@ -62,6 +63,7 @@ def test_it_can_be_run_by_its_node_id(tmp_path):
     assert run.statuses == {ONE: "passed"}
 
 
+@pytest.mark.rare
 def test_a_deviation_for_it_is_not_called_unmatched(tmp_path):
     (tmp_path / "known.toml").write_text(f'[[deviation]]\ncase = "{ONE}"\nreason = "x"')
     options = ("--fsdp-impl=tinyfsdp", "--fsdp-expect=known.toml", "--fsdp-clause=summon.discard")

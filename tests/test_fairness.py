@@ -76,6 +76,7 @@ def failing(folder, adapter, clauses, *args):
     return {clause for clause, _ in found - AVOIDED.get(adapter, set())}
 
 
+@pytest.mark.rare
 def test_a_library_may_sum_gradients_but_must_do_as_it_says(tmp_path):
     clauses = (
         "train.evaluation_options,train.outside_modules,precision.large_mean,state.resume_tied"
@@ -90,6 +91,7 @@ def test_a_library_that_sums_passes_all_that_it_passes_with_the_mean(tmp_path, s
     assert failing(tmp_path, "Sums", "*", f"--fsdp-world-size={size}") == set()
 
 
+@pytest.mark.rare
 def test_an_optimizer_may_have_its_moments_before_its_first_step(tmp_path):
     clauses = "wrap.memory_divided,memory.at_rest,memory.low_precision_masters"
     assert failing(tmp_path, "EarlyMoments", clauses) == set()

@@ -100,6 +100,7 @@ def test_probes_change_no_graph(tmp_path):
     assert "would change what is compiled" in run.cases["test_watching[w2]"]["message"]
 
 
+@pytest.mark.rare
 def test_a_library_that_only_runs_compiled_is_not_blamed_for_what_probes_cannot_see(tmp_path):
     write(tmp_path, always=ALWAYS)
     clauses = "--fsdp-clause=memory.peaks,wrap.freed_after_use,parallel.tensor_sequence"
@@ -111,6 +112,7 @@ def test_a_library_that_only_runs_compiled_is_not_blamed_for_what_probes_cannot_
     assert run.report["implementation"]["waivers"] == ["only_compiled"]
 
 
+@pytest.mark.rare
 def test_packed_codes_are_no_gradients_where_those_are_derived_from_a_step(tmp_path):
     write(tmp_path, derived=DERIVED)
     clause = "--fsdp-clause=subclass.packed[fp32-w2]"
@@ -118,6 +120,7 @@ def test_packed_codes_are_no_gradients_where_those_are_derived_from_a_step(tmp_p
     assert list(run.statuses.values()) == ["passed"], run.output
 
 
+@pytest.mark.rare
 def test_without_a_compiler_no_library_is_blamed(tmp_path):
     arguments = "--fsdp-impl=torch-fsdp2", "--fsdp-clause=compile.steady_state"
     run = run_pytest(tmp_path, *SUITE, *arguments, env={"TORCHDYNAMO_DISABLE": "1"})

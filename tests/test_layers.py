@@ -141,6 +141,7 @@ def test_a_loop_adapter_must_declare_its_loop(tmp_path):
         load_adapter(f"{tmp_path}/silent.py:Silent")
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize(
     ("arguments", "status"),
     [

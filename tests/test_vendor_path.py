@@ -90,6 +90,7 @@ def test_the_doctor_names_what_is_wrong(tmp_path, option, said):
     assert re.search(said, done.stdout, re.DOTALL), done.stdout
 
 
+@pytest.mark.rare
 def test_without_a_compiler_the_doctor_says_what_to_install(tmp_path):
     env = {"CXX": "no-such-compiler", "FSDP_CONFORMANCE_CACHE": str(tmp_path)}
     done = command(tmp_path, "doctor", env=env)
@@ -111,6 +112,7 @@ def test_the_summary_points_at_the_first_basic_failure(tmp_path, options):
     assert "14 failed" in run.output
 
 
+@pytest.mark.rare
 def test_a_missing_library_gets_its_install_command(tmp_path):
     write(tmp_path, fairscale="raise ModuleNotFoundError(\"No module named 'fairscale'\")")
     run = run_pytest(tmp_path, *SUITE, "--fsdp-impl=fairscale", env={"PYTHONPATH": str(tmp_path)})

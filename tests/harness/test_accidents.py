@@ -280,6 +280,7 @@ def test_a_hang_at_start_up_costs_one_case(tmp_path):
     assert "in troubled" in run.output
 
 
+@pytest.mark.rare
 def test_ranks_that_cannot_start_stop_the_run(tmp_path):
     write(tmp_path, test_three=THREE, conftest=AT_START.format("raise OSError('no driver')"))
     run = run_pytest(tmp_path, TORCH, "--fsdp-device=cpu")
@@ -288,6 +289,7 @@ def test_ranks_that_cannot_start_stop_the_run(tmp_path):
     assert "ranks cannot start: while starting, rank 1: OSError: no driver" in run.output
 
 
+@pytest.mark.rare
 def test_an_import_that_spoils_the_fork_happens_after_it(tmp_path):
     source = """
     import os, threading, time
@@ -314,6 +316,7 @@ def alive(pid):
         return False
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize("workers", ["0", pytest.param("1", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_no_rank_outlives_pytest(tmp_path, name, workers):

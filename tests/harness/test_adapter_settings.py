@@ -179,6 +179,7 @@ def test_settings_reach_the_ranks_the_report_and_the_deviations(layer):
     assert "differ in the library" in merged.stderr
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

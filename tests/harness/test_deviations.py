@@ -161,6 +161,7 @@ def test_a_draft_turns_a_red_run_green_but_not_conformant(tmp_path, capsys):
     assert "its reasons would be lost" in capsys.readouterr().err
 
 
+@pytest.mark.rare
 def test_which_rank_fails_first_does_not_matter(tmp_path):
     source = """
     import time
@@ -208,6 +209,7 @@ def test_hard(fsdp_world):
 """
 
 
+@pytest.mark.rare
 def test_the_exit_code_can_follow_the_verdict(tmp_path):
     small = "from fsdp_conformance.harness.plugin import collection\nfrom test_mine import *\n"
     small += "collection.catalogue = lambda: [test_required.pytestmark[0].args[0]]"
@@ -219,6 +221,7 @@ def test_the_exit_code_can_follow_the_verdict(tmp_path):
     assert (filtered.code, filtered.report["verdict"]) == (1, "incomplete")
 
 
+@pytest.mark.rare
 def test_a_pattern_that_backtracks_without_end_stops_the_run_with_its_line(tmp_path):
     write(tmp_path, test_mine=CLAUSES.replace('KeyError("x")', 'KeyError("a" * 99)'))
     entry = '[[deviation]]\nclause = "mine.all"\nreason = "known"\nmessage = "(a+)+$"'

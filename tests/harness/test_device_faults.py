@@ -56,6 +56,7 @@ message = "wrong gradients"
 """
 
 
+@pytest.mark.rare
 def test_a_deviation_for_freed_storage_holds_however_that_is_reported(tmp_path):
     write(tmp_path, test_faults=FAULTS)
     (tmp_path / "known.toml").write_text(ENTRIES)

@@ -80,6 +80,7 @@ def test_auto_finds_a_plugin_and_the_clauses_go_through_it(tmp_path, install):
     assert (tmp_path / "delayed").exists()
 
 
+@pytest.mark.rare
 def test_a_plugin_cannot_loosen_a_bound_and_may_forbid_warm_forks(tmp_path, install):
     clauses = "--fsdp-clause=wrap.memory_divided,memory.peaks,train.gradient_mean"
     env = install("acme = acme:Coarse")
@@ -90,6 +91,7 @@ def test_a_plugin_cannot_loosen_a_bound_and_may_forbid_warm_forks(tmp_path, inst
     assert "ranks will start slowly" in run.output
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize(
     ("line", "said"),
     [
@@ -105,6 +107,7 @@ def test_a_plugin_that_cannot_work_is_named(tmp_path, install, line, said):
     assert (run.code, said in run.output) == (4, True), run.output
 
 
+@pytest.mark.rare
 def test_a_plugin_is_left_alone_unless_it_may_be_meant(tmp_path, install):
     write(tmp_path, test_one="def test(fsdp_world): pass")
     env = install("acme = nowhere:Acme")
@@ -113,6 +116,7 @@ def test_a_plugin_is_left_alone_unless_it_may_be_meant(tmp_path, install):
     assert (done.returncode, "FAIL devices: the device plug-in" in done.stdout) == (1, True)
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize("device", ["auto", pytest.param("acme", marks=pytest.mark.slow)])
 def test_explain_measures_on_a_real_device(tmp_path, install, device):
     write(tmp_path, mine="import torch\nbuild = lambda: (torch.nn.Linear(8, 8), torch.ones(2, 8))")

@@ -149,6 +149,7 @@ def test_the_gate_follows_the_profiles_that_it_names(tmp_path):
     assert run(tmp_path, "Refuses", "--setup-plan", *cases, f"{gate}=fine-tuning").code == 1
 
 
+@pytest.mark.rare
 def test_the_gate_does_not_pass_over_a_users_own_clause(tmp_path):
     mine = """
     from fsdp_conformance.harness import Level, clause
@@ -193,6 +194,7 @@ def test_a_baseline_tells_inherited_findings_from_new_ones(tmp_path):
     assert json.loads((tmp_path / "merged.json").read_text())["findings"] == [*found.values()]
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize(
     ("option", "said"),
     [

@@ -97,6 +97,7 @@ def test_what_the_backend_lacks_is_not_run(tmp_path):
     assert run.cases["test_functional[w2]"]["message"] == lack
 
 
+@pytest.mark.rare
 def test_split_groups_are_logged(tmp_path):
     source = """
     import torch.distributed as dist
@@ -202,6 +203,7 @@ def test_workspace(fsdp_world, monkeypatch):
 """
 
 
+@pytest.mark.rare
 def test_delays_count_only_where_a_planted_race_shows_on_either_stream(tmp_path):
     write(tmp_path, test_late=LATE_STREAMS)
     run = run_pytest(tmp_path, TINY, SIM)

@@ -81,6 +81,7 @@ def test_every_case_starts_from_the_same_state(tmp_path):
         assert len(set(pids[14:])) == 6, "and are replaced where it is not"
 
 
+@pytest.mark.rare
 def test_isolate_gives_each_case_fresh_processes(tmp_path):
     write(tmp_path, test_vandals=VANDALS)
     run = run_pytest(tmp_path, TORCH, "--fsdp-device=sim", "--fsdp-isolate", "-k", "seeds or dtype")

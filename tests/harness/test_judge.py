@@ -124,6 +124,7 @@ def test_all_ranks(fsdp_world):
 """
 
 
+@pytest.mark.rare
 def test_input_gradients_are_ill_conditioned_only_if_they_vanish_on_all_ranks(tmp_path):
     write(tmp_path, test_saturated=SATURATED)
     run = run_pytest(tmp_path, "test_saturated.py", "--fsdp-impl=tinyfsdp")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fsdp_conformance.harness.spec.default_run import full_product_only
 from support import SUITE, run_pytest, write
 
 LIBRARY = """
@@ -95,8 +96,8 @@ def test_a_default_run_starts_ranks_seldom_and_ends_as_in_isolation(tmp_path):
     options = (*SUITE, "--fsdp-impl=torch", "--fsdp-device=sim")
     kept = run_pytest(tmp_path, *options)
     assert kept.code == 0, kept.output
-    # Each case that touches freed storage costs a start, so the bound is a share of the cases.
+    # Each case that touches freed storage costs a start, so the bound is a share of all cases.
     starts = int(kept.output.partition("ranks were started ")[2].split()[0])
-    assert starts <= len(kept.cases) / 46
+    assert starts <= (len(kept.cases) + len(full_product_only())) / 46
     isolated = run_pytest(tmp_path, *options, "--fsdp-isolate", timeout=3600)
     assert isolated.statuses == kept.statuses

@@ -51,6 +51,7 @@ def test(fsdp_world, way):
 OPTIONS = ("--fsdp-impl=loud:Loud", "--fsdp-device=cpu")
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize("capture", ["fd", pytest.param("no", marks=pytest.mark.slow)])
 def test_in_a_run_and_what_is_made_of_its_report(tmp_path, capture):
     write(tmp_path, loud=LIBRARY, test_ways=TESTS)

@@ -185,6 +185,7 @@ def test_the_report_has_its_fields(run):
     assert "refused: mine.core" in run.output
 
 
+@pytest.mark.rare
 def test_selection(tmp_path):
     write(tmp_path, test_mine=TESTS)
     options = (TORCH, "--fsdp-device=cpu")
@@ -203,6 +204,7 @@ def test_a_run_in_which_no_case_ran_is_not_green(tmp_path):
     assert "no case ran" in run.output
 
 
+@pytest.mark.rare
 def test_options_have_ini_keys(tmp_path):
     write(tmp_path, test_mine="def test_it(fsdp_world): assert fsdp_world.seed == 7")
     (tmp_path / "pytest.ini").write_text(

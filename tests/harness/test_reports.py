@@ -154,6 +154,7 @@ def test_verify_and_merge_go_by_fields_and_not_by_words(call, whole, halves):
     assert json.loads(Path("out.json").read_text())["incomplete"][:-1] == ["a node skipped"]
 
 
+@pytest.mark.rare
 def test_the_verdict_names_a_waiver_and_misses_no_trait(tmp_path):
     library = """
     from fsdp_conformance.harness import Capability
@@ -365,6 +366,7 @@ def test_every_output_keeps_a_librarys_words_as_text(tmp_path):
         assert "<img" not in text
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize("path", ["file/page.html", ".", "report.json"])
 def test_a_page_that_would_be_lost_is_refused_before_the_run(tmp_path, path):
     (tmp_path / "file").touch()
@@ -373,12 +375,14 @@ def test_a_page_that_would_be_lost_is_refused_before_the_run(tmp_path, path):
     assert "--fsdp-html: " in run.output
 
 
+@pytest.mark.rare
 def test_the_xml_may_not_replace_another_file_of_the_run(tmp_path):
     (tmp_path / "known.toml").write_text("format = 1")
     run = run_pytest(tmp_path, *SUITE, IMPL, "--fsdp-expect=known.toml", "--junitxml=known.toml")
     assert (run.code, (tmp_path / "known.toml").read_text()) == (4, "format = 1")
 
 
+@pytest.mark.rare
 def test_other_tests_neither_stand_for_a_verdict_nor_replace_the_report(tmp_path):
     write(tmp_path, test_plain="def test(): pass")
     refused = plain_pytest(tmp_path, "--fsdp-require-conformant")
@@ -395,6 +399,7 @@ def plain_pytest(directory, *args):
     return subprocess.run(words, cwd=directory, env=environment(), text=True, capture_output=True)
 
 
+@pytest.mark.rare
 def test_another_try_does_not_erase_a_fault(tmp_path):
     write(
         tmp_path,

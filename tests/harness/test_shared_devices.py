@@ -10,6 +10,7 @@ from support import SUITE, command, run_pytest, write
 TINY, SIM = "--fsdp-impl=tinyfsdp", "--fsdp-device=sim"
 
 
+@pytest.mark.rare
 def test_ranks_share_one_device_only_when_asked(tmp_path):
     env = {"FSDP_CONFORMANCE_SIM_DEVICES": "1", "FSDP_CONFORMANCE_LEASES": str(tmp_path / "leases")}
     clauses = "memory.peaks,stream.evaluation,hybrid.layout,device.id_beats_current"
@@ -58,6 +59,7 @@ def one_gpu(tmp_path):
     return {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1", **variables}
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize("device", ["auto", "cpu"])
 def test_a_gpu_that_is_not_used_is_hidden_from_the_first_import_on(tmp_path, one_gpu, device):
     library = """

@@ -24,6 +24,7 @@ def texts(directory, pattern="report.json*"):
     return {path.name: path.read_text() for path in directory.glob(pattern)}
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize(
     ("options", "conftest", "code"),
     [
@@ -71,6 +72,7 @@ def test_a_finished_run_replaces_the_report_and_says_when_and_how_it_ran(tmp_pat
     assert record["options"][-3:] == [*DDP, GATE]
 
 
+@pytest.mark.rare
 def test_an_interrupted_run_keeps_the_earlier_report_beside_its_own(tmp_path):
     waits = "import pathlib, time\ndef test(fsdp_world): pathlib.Path('in').touch(); time.sleep(99)"
     write(tmp_path, test_waits=waits)
@@ -82,6 +84,7 @@ def test_an_interrupted_run_keeps_the_earlier_report_beside_its_own(tmp_path):
     assert (tmp_path / "report.json.old").read_text() == "whole"
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize(
     ("option", "code", "kept"),
     [

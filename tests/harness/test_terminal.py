@@ -49,12 +49,14 @@ def test_progress_is_by_area_and_the_verdict_is_last(tmp_path, workers):
     assert output.splitlines()[-1].startswith("verdict: not-conformant on cpu")
 
 
+@pytest.mark.rare
 def test_a_run_that_stops_early_shows_how_far_it_came(tmp_path):
     write(tmp_path, test_clauses=CLAUSES)
     output = run_pytest(tmp_path, *CPU, "-x").output
     assert re.search(r"first 3  second 1 \(1 failed\) +\[ 83%\]\n", output), output
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize(("options", "shown"), [((), False), (("-v",), True)])
 def test_your_own_tests_keep_pytests_progress_and_their_warnings(tmp_path, options, shown):
     write(tmp_path, test_clauses=CLAUSES, test_own=OWN)

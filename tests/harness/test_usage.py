@@ -13,6 +13,7 @@ from support import ROOT, SUITE, run_pytest, write
 TORCH = "--fsdp-impl=torch"
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -115,6 +116,7 @@ def test_installed_but_unused_the_plugin_imports_no_torch(tmp_path):
     assert "fsdp" not in done.stdout
 
 
+@pytest.mark.rare
 def test_a_checkout_that_is_not_the_installed_suite_is_refused(tmp_path):
     shutil.copytree(ROOT / "suites", tmp_path / "suites")
     run = run_pytest(tmp_path, "suites", "--fsdp-impl=ddp", "--fsdp-device=cpu")

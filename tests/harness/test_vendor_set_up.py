@@ -44,6 +44,7 @@ def test_last(fsdp_world):
 """
 
 
+@pytest.mark.rare
 def test_a_plugins_timeout_costs_one_case(tmp_path):
     write(tmp_path, test_timeouts=TIMEOUTS)
     run = run_pytest(tmp_path, *DDP)
@@ -85,6 +86,7 @@ def pytest_runtest_call(item):
 """
 
 
+@pytest.mark.rare
 def test_an_accident_at_any_stage_leaves_no_answer_for_the_next_case(tmp_path):
     tests = """
     import os, pytest
@@ -101,6 +103,7 @@ def test_an_accident_at_any_stage_leaves_no_answer_for_the_next_case(tmp_path):
     assert run.cases["test[last-w2]"]["message"].startswith("rank 1 exited with code 7")
 
 
+@pytest.mark.rare
 def test_too_few_open_files_accuse_no_library(tmp_path):
     tests = """
     import os, pytest
@@ -172,6 +175,7 @@ addopts = --assert=plain --doctest-modules
 """
 
 
+@pytest.mark.rare
 def test_clauses_ignore_the_vendors_ini_file_and_own_tests_keep_it(tmp_path):
     write(tmp_path, warns=WARNS, check_own=OWN)
     (tmp_path / "pytest.ini").write_text(STRICT)
@@ -185,6 +189,7 @@ def test_clauses_ignore_the_vendors_ini_file_and_own_tests_keep_it(tmp_path):
     assert "FutureWarning: in shard" in run.output
 
 
+@pytest.mark.rare
 def test_python_without_assertions_is_refused(tmp_path):
     options = (*SUITE, *DDP, "--assert=plain", "--fsdp-clause=wrap.memory_divided")
     run = run_pytest(tmp_path, *options, env={"PYTHONOPTIMIZE": "1"})
@@ -207,6 +212,7 @@ def test_the_commands_work_without_autoload(tmp_path, more):
     assert json.loads((tmp_path / "r.json").read_text())["cases"]
 
 
+@pytest.mark.rare
 def test_the_case_of_a_killed_xdist_worker_is_an_error(tmp_path):
     tests = """
     from fsdp_conformance.harness import Level, clause

@@ -42,6 +42,7 @@ def test_a_report_is_judged_by_its_own_version(tmp_path):
     assert compared.returncode == 0, compared.stdout
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize(
     ("release", "cases", "later"),
     [
@@ -93,6 +94,7 @@ def test_extended_clauses_run_only_when_asked_for(tmp_path):
     assert (named.code, "needs --fsdp-extended" in named.output) == (4, True)
 
 
+@pytest.mark.rare
 @pytest.mark.parametrize(("devices", "sizes", "gaps"), [(4, "2", 0), (2, "2", 1), (4, "2,8", 1)])
 def test_four_devices_are_enough_unless_more_ranks_are_asked_for(tmp_path, devices, sizes, gaps):
     options = ("--fsdp-impl=tinyfsdp", "--fsdp-clause=scale.ranks", f"--fsdp-world-size={sizes}")

@@ -46,7 +46,7 @@ def main() -> int:
         folder = Path(name)
         first = first_release.install(first_release.unpack(folder), folder / "installed")
         for variables in (first, {}):  # Each builds its simulator, and caches its bytecode.
-            seconds(folder, (TORCH, "--fsdp-level=core"), variables)
+            seconds(folder, (TORCH, "-k", "train"), variables)
         for _ in range(rounds):
             times[()].append(seconds(folder, (TORCH,), first))
             for arguments in TARGETS:

@@ -61,6 +61,10 @@ def _replay_random_operators() -> None:
     rng_prims.get_device = traced_device
     divert(rng_prims.run_and_save_rng_state, run_and_save, leading=1)
     divert(rng_prims.run_with_rng_state, run_with, leading=2)
+    # DTensor's own operator would take that answer for the truth. The releases of torch that call
+    # it for any accelerator have one kernel for all, which they register for CUDA.
+    if distributed := getattr(rng_prims, "run_dtensor_rng_op", None):
+        divert(distributed, distributed.py_kernels[torch._C.DispatchKey.CUDA], leading=3)
 
 
 def _define_kernel_launch() -> None:

@@ -66,13 +66,16 @@ def remarks(report: Report, brief: bool = False) -> list[str]:
 
     library, environment, cases = report.implementation, report.environment, report.cases
     fell_back = environment.device == "cpu" and environment.auto_device
+    shims = list(library.shims)
+    if brief and len(shims) > _MOST_NAMES:
+        shims = [f"the adapter has {len(shims)}", "-v lists them"]
     return [
         *device_notes(environment),
         *_listed("running on cpu", [environment.device_reason] if fell_back else []),
         *_listed("capabilities not declared", missing_features(library), ", "),
         *_listed("waivers that loosen a bound", library.waivers, ", "),
         *_listed("gradients", ["summed over the ranks"] * (library.gradient_reduction == "sum")),
-        *_listed("shims and settings", library.shims),
+        *_listed("shims and settings", shims),
         *_listed(
             "cuda_on_sim", ["calls that name CUDA went to the simulator"] * library.cuda_on_sim
         ),

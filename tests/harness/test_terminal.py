@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from fsdp_conformance.harness.report import baselines, summary
 from support import SUITE, run_pytest, write
 
 CLAUSES = """
@@ -64,6 +65,14 @@ def test_your_own_tests_keep_pytests_progress_and_their_warnings(tmp_path, optio
     assert re.search(r"\ntest_own.py( \.|::test_own\[w2\] PASSED)", output), output
     assert "my own remark" in output
     assert ("the library's remark" in output) == shown
+
+
+def test_many_shims_are_counted_unless_verbose():
+    report = baselines.read_shipped("torch-fsdp2")
+    shims = report.implementation.shims
+    brief, whole = (summary.remarks(report, brief) for brief in (True, False))
+    assert f"shims and settings: the adapter has {len(shims)}; -v lists them" in brief
+    assert f"shims and settings: {'; '.join(shims)}" in whole
 
 
 @pytest.mark.slow

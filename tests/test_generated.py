@@ -128,6 +128,19 @@ def test_the_default_scenarios_resume_under_an_optimizer_with_state_and_train_on
     assert sum(bool(resuming.search(steps)) for steps in stateful) >= 4
 
 
+def test_resharding_the_root_hides_no_trigger_from_the_steering():
+    """A scenario can keep its units gathered, whatever the adapter's option says."""
+    adapter = load_adapter("torch-fsdp2")
+    known = load_deviations(adapter.deviations)
+
+    def avoided(value):
+        about = (["torch-fsdp2"], adapter.version, "sim", {"reshard_after_forward": value})
+        return conditions_for(frozenset(), 2, [e for e in known if e.holds_for(*about)]).avoided
+
+    assert ScenarioFeature.FORWARD_BEFORE_STEP in avoided("true")
+    assert avoided("true") == avoided("false") == avoided("none")
+
+
 def test_a_default_that_names_a_case_spares_a_library_that_fails_only_others():
     known = replace(ALL, deviating={"a.b"}, deviating_cases={"a.b[sgd-*]"})
     assert [known.deviates(each) for each in ("a.b", "a.b[sgd-w2]")] == [True, True]

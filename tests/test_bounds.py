@@ -13,6 +13,8 @@ from fsdp_conformance.models.stack import SAVED
 from fsdp_conformance.suites import _bounds
 from fsdp_conformance.suites._bounds import DEPTHS, Sizes
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 SIZES = range(2, 513)
 FEW, MANY = DEPTHS

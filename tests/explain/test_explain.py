@@ -1,5 +1,6 @@
 """The explainer finds each cause where it applies, and stays quiet where it does not."""
 
+import functools
 import json
 import re
 from dataclasses import replace
@@ -97,14 +98,17 @@ def explain(directory, *args):
 
 @pytest.fixture(scope="module")
 def printed(directory):
-    runs = {name: explain(directory, *args) for name, args in RUNS.items()}
-    for name, run in runs.items():
+    @functools.cache
+    def answer(name):
+        run = explain(directory, *RUNS[name])
         assert run.returncode == 0, run.stdout + run.stderr
         real = SHAPES not in RUNS[name]
         assert ("It trains like the unsharded model" in run.stdout) == real
         assert ("no values were compared" in run.stdout) != real
         assert ("[4/4]" in run.stderr) == real
-    return {name: run.stdout for name, run in runs.items()}
+        return run.stdout
+
+    return answer
 
 
 def figures(text, row):
@@ -116,23 +120,24 @@ def figures(text, row):
 @pytest.mark.parametrize(
     ("run", "found"),
     [
-        ("clean", ""),
-        ("two ranks", "few-ranks"),
+        pytest.param("clean", "", marks=pytest.mark.slow),
+        pytest.param("two ranks", "few-ranks", marks=pytest.mark.slow),
         (
             "mistakes",
             "policy-matches-nothing no-sync few-ranks stateless-optimizer moved-before-wrapping "
             "stored-in-fp32",
         ),
-        ("grad-op", "no-resharding activations few-ranks"),
-        ("no policy", "only-root small-model few-ranks"),
+        pytest.param("grad-op", "no-resharding activations few-ranks", marks=pytest.mark.slow),
+        pytest.param("no policy", "only-root small-model few-ranks", marks=pytest.mark.slow),
     ],
 )
 def test_exactly_the_causes_that_apply_are_named(printed, run, found):
-    named = re.findall(r"^\[([a-z0-9-]+)\]", printed[run], re.MULTILINE)
+    named = re.findall(r"^\[([a-z0-9-]+)\]", printed(run), re.MULTILINE)
     assert sorted(named) == sorted(found.split())
 
 
 def test_advice_is_measured_and_the_best_comes_first(printed, directory):
+    printed("mistakes")
     answer = json.loads((directory / "mistakes.json").read_text())
     advice = {each["changes"][0]: each for each in answer["advice"]}
     mended = {
@@ -153,7 +158,9 @@ def test_advice_is_measured_and_the_best_comes_first(printed, directory):
     assert remedies == [change for change in advice if change != "--wrap-class=Block"]
 
 
+@pytest.mark.slow
 def test_the_json_has_the_public_names(printed, directory):
+    printed("clean")
     answer, model = json.loads((directory / "clean.json").read_text()), 8 * 4 * 256 * 257
     assert (answer["causes"], answer["fits"], answer["training"]) == ([], None, "matches")
     for which, ranks in (("library", 4), ("ddp", 1)):
@@ -164,24 +171,26 @@ def test_the_json_has_the_public_names(printed, directory):
 
 
 def test_a_policy_that_misses_comes_first_with_the_real_classes(printed):
-    assert printed["mistakes"].startswith("[policy-matches-nothing] The model has no module of")
-    assert "--wrap-class=Block" in printed["mistakes"].partition("\n\n")[0]
+    assert printed("mistakes").startswith("[policy-matches-nothing] The model has no module of")
+    assert "--wrap-class=Block" in printed("mistakes").partition("\n\n")[0]
 
 
+@pytest.mark.slow
 def test_the_table_splits_the_bytes(printed):
-    layer, text = 4 * 256 * 257, printed["clean"]
+    layer, text = 4 * 256 * 257, printed("clean")
     for row, copies in (("parameters", 1), ("gradients", 1), ("optimizer state", 2)):
         expected = [copies * 8 * layer / 4, copies * 8 * layer]
         assert figures(text, row) == pytest.approx(expected, rel=0.05)
     ours, ddp = figures(text, "gathered units")
     assert (layer * 0.99 <= ours <= 3 * layer, ddp) == (True, 0)
     assert figures(text, "activations")[0] < layer / 4
-    assert figures(printed["mistakes"], "peak at start-up")[0] >= 8 * layer
+    assert figures(printed("mistakes"), "peak at start-up")[0] >= 8 * layer
 
 
+@pytest.mark.slow
 def test_a_projection_agrees_with_the_real_run(printed):
-    projected = figures(printed["two ranks"], "peak on 4 ranks (projected)")[0]
-    assert projected == pytest.approx(figures(printed["clean"], "peak of a step")[0], rel=0.1)
+    projected = figures(printed("two ranks"), "peak on 4 ranks (projected)")[0]
+    assert projected == pytest.approx(figures(printed("clean"), "peak of a step")[0], rel=0.1)
 
 
 USAGE = Usage(9, 10**6, 10**6, 10**6, 9, 9, 10**7, 10**7, 0, [("forward", 10**7, 0)])
@@ -196,7 +205,9 @@ def test_reserved_memory_is_named_only_where_the_cache_is_large():
     assert (cause.name, "300.0 MB" in cause.finding) == ("reserved", True)
 
 
+@pytest.mark.slow
 def test_the_chart_is_an_image_and_names_stay_text(printed, directory):
+    printed("two ranks")
     image = ElementTree.parse(directory / "step.svg")
     assert len(image.findall("{*}polyline")) == 2
     hostile = ElementTree.fromstring(chart("a\0", {"<script>&": USAGE}))

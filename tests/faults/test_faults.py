@@ -19,13 +19,21 @@ MENDED = {"hybrid.changing_parameters"}
 """Clauses whose planted fault first mends the library's own."""
 
 
+def marks(impl):
+    """Trainers are slow to start and to run."""
+    return [pytest.mark.slow] * (impl in {"accelerate", "lightning"})
+
+
 @pytest.fixture(scope="module")
 def once(tmp_path_factory):
     """Runs each kind of session once for each adapter."""
     return functools.cache(lambda run, impl: run(tmp_path_factory.mktemp("faults"), impl))
 
 
-@pytest.mark.parametrize("aim", aims(), ids=lambda aim: f"{aim.clause}-{aim.fault}")
+@pytest.mark.parametrize(
+    "aim",
+    [pytest.param(aim, id=f"{aim.clause}-{aim.fault}", marks=marks(aim.impl)) for aim in aims()],
+)
 def test_fault_fails_its_clause(once, aim):
     case = aimed_case(once(run_aimed, aim.impl), aim)
     assert case["status"] == "failed", case["message"]
@@ -48,7 +56,7 @@ def test_every_clause_has_a_fault():
     assert {aim.clause for aim in aims()} == {each.id for each in catalogue() if not each.extended}
 
 
-@pytest.mark.parametrize("impl", CLASSES)
+@pytest.mark.parametrize("impl", [pytest.param(each, marks=marks(each)) for each in CLASSES])
 def test_no_fault_takes_credit_for_a_known_deviation(once, impl):
     adapter = load_adapter(impl)
     entries = load_deviations(adapter.deviations)

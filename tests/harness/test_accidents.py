@@ -159,7 +159,13 @@ def test_managed_parameters_differ(fsdp_world):
 """
 
 
-@pytest.fixture(scope="module", params=["sim", pytest.param("cpu", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("sim", marks=pytest.mark.rare),
+        pytest.param("cpu", marks=pytest.mark.slow),
+    ],
+)
 def run(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("accidents")
     write(directory, test_accidents=ACCIDENTS)

@@ -76,6 +76,7 @@ def two(tmp_path_factory):
     return folder, run(folder, "TwoFaults", clauses, "--fsdp-html=page.html", env=env)
 
 
+@pytest.mark.slow
 def test_two_faults_are_two_findings_with_their_triggers(two):
     report = two[1].report
     clip, frozen = sorted(report["findings"], key=lambda each: each["cases"][0])
@@ -99,6 +100,7 @@ def test_one_failure_is_printed_for_each_finding(two, tmp_path):
     assert loud.output.count("To run this case alone") == 3
 
 
+@pytest.mark.slow
 def test_each_output_leads_with_the_device_the_profiles_and_the_silent_findings(two):
     folder, done = two
     page = (folder / "page.html").read_text().partition("<body>")[2]

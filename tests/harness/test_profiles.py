@@ -54,6 +54,7 @@ def needing(capability):
     return [case.id for case in flawless().cases if capability in case.needs]
 
 
+@pytest.mark.slow
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_neither_declaring_less_nor_refusing_meets_a_profile(data):

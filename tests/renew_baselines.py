@@ -65,6 +65,8 @@ def ship(path):
     whole = unrun <= UNASKABLE and all(gap.kind in OF_THE_LIBRARY for gap in report.gaps)
     if name not in NAMES or not whole or any(case.status in RED for case in report.cases):
         sys.exit(f"{path} is no whole and green run of a built-in adapter")
+    if report.environment.full_product:
+        sys.exit(f"{path} has the full product: beside it, a default run would have regressions")
     text = FOLDERS.sub("", replace(report, runs=[]).as_json())
     (baselines.folder() / f"{name}{baselines.SUFFIX}").write_bytes(
         gzip.compress(text.encode(), mtime=0)

@@ -49,18 +49,23 @@ def test_container_classes(fsdp_world: World, packing: Packing, feeding: Feeding
     train_packed(fsdp_world, packing, feeding)
 
 
-def _without_arguments(module: Any) -> Any:
-    own = module.layer(module.gain.to(module.weight.dtype))
-    return own + module.a() + module.b() if isinstance(module, Caller) else own
-
-
 @clause("call.no_arguments", Level.OPTIONAL, since="0.2.1")
 @each_casting
 def test_no_arguments(fsdp_world: World, options: Arguments) -> None:
     """The root and its units must be callable without any argument."""
-    feeding = Feeding(precision=options.get("precision"))
-    trial = feeding.trial(fsdp_world, _without_arguments, _without_arguments)
-    train_by(trial, lambda: trial.call(lambda model, x: model()))
+    batch: list[Tensor] = []
+
+    # On a constant input a step can fit the loss so well that the gradients are mostly rounding.
+    def script(module: Any) -> Any:
+        own = module.layer(batch[-1].to(module.weight.dtype))
+        return own + module.a() + module.b() if isinstance(module, Caller) else own
+
+    def call(model: Script, x: Tensor) -> Any:
+        batch.append(x.detach())
+        return model()
+
+    trial = Feeding(precision=options.get("precision")).trial(fsdp_world, script, script)
+    train_by(trial, lambda: trial.call(call))
 
 
 def train_by_keywords(world: World, feeding: Feeding, first: str, *others: str) -> None:

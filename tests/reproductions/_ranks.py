@@ -25,6 +25,7 @@ def join(device="cpu", *, as_cuda=False):
         torch.accelerator.set_device_index(rank)
         backend = simulator.BACKEND
     dist.init_process_group(backend, f"file://{STORE}", rank=rank, world_size=size)
+    dist.barrier()  # A rank that ends early would cut off a peer that is still connecting.
 
 
 def attempt(label, action):

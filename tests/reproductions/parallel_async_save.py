@@ -16,6 +16,7 @@ state = get_model_state_dict(
     FullyShardedDataParallel(nn.Linear(4, 4), device_id=torch.device("sim", rank))
 )
 host = dist.new_group(backend="gloo")
+dist.barrier()
 folder = f"{STORE}-checkpoint"
 attempt("async_save", lambda: async_save(state, checkpoint_id=folder, process_group=host).result())
 dist.destroy_process_group()
